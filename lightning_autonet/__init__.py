@@ -1,0 +1,25 @@
+"""ENAS, RandWire and Matching Networks as PyTorch Lightning modules."""
+
+from lightning_autonet.core.errors import InputError
+from lightning_autonet.core.spec import DataSpec, Normalize
+from lightning_autonet.data.augment import Augmentation
+from lightning_autonet.data.episodic import EpisodicDataModule
+from lightning_autonet.data.images import ImageDataModule
+from lightning_autonet.data.text import TextDataModule
+from lightning_autonet.enas.architecture import Architecture
+from lightning_autonet.enas.controller import ControllerSettings
+from lightning_autonet.enas.decisions import Anchor, Choice, Link, Skips
+from lightning_autonet.enas.retrain import ENASRetrain
+from lightning_autonet.enas.search import ENASSearch
+from lightning_autonet.enas.spaces import MacroSpace, MicroSpace, RecurrentSpace, SearchSpace
+from lightning_autonet.matching.module import MatchingNetwork
+from lightning_autonet.randwire.graphs import BarabasiAlbert, ErdosRenyi, WattsStrogatz, Wiring
+from lightning_autonet.randwire.module import RandWire, RandWireGenerator
+from lightning_autonet.randwire.network import build_randwire
+
+__all__ = [
+    "Anchor", "Architecture", "Augmentation", "BarabasiAlbert", "Choice", "ControllerSettings", "DataSpec", "ENASRetrain",
+    "ENASSearch", "EpisodicDataModule", "ErdosRenyi", "ImageDataModule", "InputError", "Link", "MacroSpace",
+    "MatchingNetwork", "MicroSpace", "Normalize", "RandWire", "RandWireGenerator", "RecurrentSpace", "SearchSpace", "Skips",
+    "TextDataModule", "WattsStrogatz", "Wiring", "build_randwire",
+]

@@ -1,0 +1,114 @@
+"""The LightningCLI, with our commands beside Lightning's four."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from lightning_autonet.cli import run as running
+from lightning_autonet.cli import tools
+from lightning_autonet.cli.compare import compare
+from lightning_autonet.cli.job import Job
+from lightning_autonet.cli.parser import Parser, add_job_arguments, with_configs_resolved
+from lightning_autonet.cli.presets import presets
+from lightning_autonet.core.errors import InputError
+
+# Lightning's advice that does not apply to our loaders, and deprecations between our dependencies.
+NOISE = (
+    ".*does not have many workers",
+    ".*number of training batches .* is smaller than the logging interval",
+    ".*resuming from a checkpoint that ended before the epoch ended",
+    ".*Total length of .* is zero",
+    ".*LeafSpec",
+    ".*both args and command line arguments",
+    ".*callbacks used to create the checkpoint need to be provided",
+)
+
+
+def run(job: Job, ckpt_path: str | None = None) -> None:
+    """Do the whole job: for ENAS search and derive; then train, and test the best checkpoint.
+
+    Args:
+        job: The configuration.
+        ckpt_path: A checkpoint, or the folder, of an interrupted run to continue.
+    """
+    folder, checkpoint = running.open_run(job, ckpt_path)
+    running.say(running.summarize(running.run(job, folder, checkpoint), folder))
+
+
+JOB_COMMANDS: dict[str, Callable[..., None]] = {"run": run, "compare": compare, "derive": tools.derive}
+PLAIN_COMMANDS: dict[str, Callable[..., None]] = {"draw": tools.draw, "presets": presets}
+
+
+class AutonetCLI(LightningCLI):
+    def __init__(self, arguments: list[str]) -> None:
+        super().__init__(
+            args=arguments,
+            parser_class=Parser,
+            parser_kwargs={"prog": "lightning-autonet", "description": "ENAS, RandWire and Matching Networks."},
+            seed_everything_default=0,
+            save_config_callback=None,
+            auto_configure_optimizers=False,  # --optimizer would replace both of ENAS's optimizers
+            load_from_checkpoint_support=False,  # our checkpoints load without it
+        )
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        add_job_arguments(parser)
+
+    def _add_subcommands(self, parser: LightningArgumentParser, **kwargs: Any) -> None:
+        super()._add_subcommands(parser, **kwargs)
+        for name, command in (JOB_COMMANDS | PLAIN_COMMANDS).items():
+            summary = (command.__doc__ or "").splitlines()[0]
+            subparser = self.init_parser(description=summary)
+            if name in JOB_COMMANDS:
+                self._add_arguments(subparser)
+            added = subparser.add_function_arguments(command, skip={"job"} if name in JOB_COMMANDS else set())
+            self._subcommand_parsers[name] = subparser
+            self._subcommand_method_arguments[name] = list({argument.split(".")[0] for argument in added})
+            parser._subcommands_action.add_subcommand(name, subparser, help=summary)  # type: ignore[union-attr]
+
+    def _parse_ckpt_path(self) -> None:
+        """``Job.model`` reads the checkpoint's settings instead, and constructs no class that the file names."""
+
+    def _set_seed(self) -> None:
+        if self.subcommand not in PLAIN_COMMANDS:
+            super()._set_seed()
+
+    def instantiate_classes(self) -> None:
+        """Commands make what they need from the job, some of it several times."""
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        config = self.config[subcommand]
+        options = {name: config[name] for name in self._subcommand_method_arguments[subcommand]}
+        if subcommand in PLAIN_COMMANDS:
+            return PLAIN_COMMANDS[subcommand](**options)
+        job = Job(self._subcommand_parsers[subcommand], config)
+        if subcommand in JOB_COMMANDS:
+            return JOB_COMMANDS[subcommand](job, **{name: job.make(name) for name in options})
+        if subcommand == "fit":
+            folder, checkpoint = running.open_run(job, options["ckpt_path"])
+            job.seed()
+            model = job.model(checkpoint)
+            running.fit(job.retraining() if model.kind != job.kind else job, model, folder, checkpoint)
+            return running.say(f"files: {folder.path}")
+        ckpt_path = options.pop("ckpt_path")
+        model = job.model(Path(ckpt_path) if ckpt_path else None)
+        return getattr(job.trainer(model), subcommand)(model, datamodule=job.data(), **options)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    with warnings.catch_warnings():
+        for message in NOISE:
+            warnings.filterwarnings("ignore", message)
+        try:
+            arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+            AutonetCLI(arguments if arguments[0] in PLAIN_COMMANDS else with_configs_resolved(arguments))
+        except InputError as error:
+            message = str(error).rpartition("InputError: ")[2].strip()  # a loader's worker prefixes its traceback
+            raise SystemExit(f"error: {message}") from None

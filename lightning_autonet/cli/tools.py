@@ -1,0 +1,67 @@
+"""Commands that work on a saved model or architecture."""
+
+from pathlib import Path
+from typing import TypeVar
+
+from lightning import LightningDataModule
+
+from lightning_autonet.cli.job import Job, load_module
+from lightning_autonet.cli.run import save_ranking
+from lightning_autonet.core.errors import InputError, require_at_least
+from lightning_autonet.core.module import AutonetModule
+from lightning_autonet.enas.architecture import Architecture
+from lightning_autonet.enas.search import ENASSearch
+from lightning_autonet.report.diagrams import draw_architecture, draw_module
+from lightning_autonet.report.figures import save_figure
+
+Module = TypeVar("Module", bound=AutonetModule)
+
+
+def draw(architecture: str | None = None, ckpt_path: str | None = None, output: str = "architecture.svg") -> None:
+    """Draw an ENAS architecture, or the wiring of a RandWire.
+
+    Args:
+        architecture: An architecture file, or "enas-micro", "enas-macro" or "enas-ptb".
+        ckpt_path: A checkpoint to draw instead.
+        output: The picture to write; its ending chooses SVG, PNG or PDF.
+    """
+    if (architecture is None) == (ckpt_path is None):
+        raise InputError("Give either --architecture or --ckpt_path.")
+    figure = draw_module(load_module(ckpt_path)) if ckpt_path else draw_architecture(Architecture.load(architecture or ""))
+    if figure is None:
+        raise InputError(f"{ckpt_path} has no wiring to draw. Give a checkpoint of ENAS or RandWire.")
+    save_figure(figure, Path(output))
+    print(f"Wrote {output}")
+
+
+def derive(
+    job: Job, ckpt_path: str, output: str = "derived.json", candidates: int | None = None, finalists: int | None = None
+) -> None:
+    """Derive an architecture from the checkpoint of an ENAS search.
+
+    Args:
+        job: The configuration, for its data.
+        ckpt_path: The search's checkpoint, such as search/checkpoints/last.ckpt in a run folder.
+        output: The architecture file to write. The ranking goes beside it.
+        candidates: Architectures to sample and score on one batch, if not as many as in the search's settings.
+        finalists: How many of those to score again on all validation data.
+    """
+    require_at_least(1, candidates=candidates, finalists=finalists)
+    search, data = _ready(job, ckpt_path, ENASSearch)
+    search.candidates, search.finalists = candidates or search.candidates, finalists or search.finalists
+    architecture = search.derive(data.val_dataloader(), seed=job.config.seed_everything)
+    ranking = Path(output).with_suffix(".ranking.json")
+    architecture.save(output)
+    save_ranking(search, ranking)
+    print(f"{search.monitor[0]}: {search.ranking[0].final_score:.4g} with shared weights\nWrote {output} and {ranking}")
+
+
+def _ready(job: Job, ckpt_path: str, wanted: type[Module]) -> tuple[Module, LightningDataModule]:
+    """The checkpoint's module on the configured device, and data that suits it."""
+    model, data = job.model(Path(ckpt_path)), job.data()
+    if not isinstance(model, wanted):
+        raise InputError(f"{ckpt_path} is of {model.kind}, but this command needs a checkpoint of {wanted.kind}.")
+    data.prepare_data()
+    data.setup("validate")
+    model.check_suits(getattr(data, "spec", None))
+    return model.to(job.trainer(model).strategy.root_device), data

@@ -1,0 +1,19 @@
+"""The error for input that the user can put right."""
+
+
+class InputError(ValueError):
+    """Bad data, a bad file or a bad setting. The command line prints the message without a traceback."""
+
+
+def require_at_least(minimum: float, **values: float | None) -> None:
+    """Refuse any of the named settings that is set and lies below ``minimum``."""
+    for name, value in values.items():
+        if value is not None and not value >= minimum:
+            raise InputError(f"{name} must be at least {minimum}, but is {value}.")
+
+
+def require_between(low: float, high: float, **values: float | None) -> None:
+    """Refuse any of the named settings that is set and lies outside ``low`` to ``high``, both included."""
+    for name, value in values.items():
+        if value is not None and not low <= value <= high:
+            raise InputError(f"{name} must be between {low} and {high}, but is {value}.")

@@ -1,0 +1,1 @@
+"""Sources, augmentation and DataModules."""

@@ -1,0 +1,140 @@
+"""Loaders whose every batch is a function of its number, which makes resuming and sharding exact."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning import LightningDataModule
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+from lightning_autonet.core import private
+from lightning_autonet.core.errors import InputError
+from lightning_autonet.core.seeding import fresh_seed
+from lightning_autonet.core.spec import DataSpec
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+class Batches(Dataset):
+    """A data set whose items are whole batches, each made from its number."""
+
+    def __init__(self, make: Callable[[int], Any], count: int) -> None:
+        self.make = make
+        self.count = count
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, number: int) -> Any:
+        return self.make(number)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.make, range(self.count))
+
+
+class _Shard(DistributedSampler):
+    """This rank's batch numbers. Being a DistributedSampler spares it Lightning's own, which pads with repeats."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def numbers(self) -> range:
+        rank, world_size = rank_and_world_size()
+        if self.count < world_size:
+            raise InputError(f"There is too little evaluation data for {world_size} devices. Use fewer devices.")
+        return range(rank, self.count, world_size)
+
+    def __len__(self) -> int:
+        return len(self.numbers())
+
+    def __iter__(self) -> Iterator[int]:
+        yield from self.numbers()
+
+
+class _Stream(_Shard):
+    """An epoch's worth of an endless stream of batches, from where training stands."""
+
+    def __init__(self, count: int, data: "BatchedDataModule") -> None:
+        super().__init__(count)
+        self.data = data
+        self.served = 0  # the position when no Trainer counts for us
+
+    def __len__(self) -> int:
+        return max(1, self.count // rank_and_world_size()[1])
+
+    def __iter__(self) -> Iterator[int]:
+        rank, world_size = rank_and_world_size()
+        trainer = self.data.trainer
+        start = self.data.batches_done if trainer and trainer.datamodule is self.data else self.served  # type: ignore[attr-defined]
+        for step in range(start, start + len(self)):
+            self.served = step + 1
+            yield step * world_size + rank
+
+
+class BatchedDataModule(LightningDataModule):
+    """A DataModule whose whole training state is a seed and a count of batches."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.order_seed = fresh_seed()
+        self._resumed_at = 0
+        self._spec: DataSpec | None = None
+
+    def load(self) -> DataSpec:
+        """Read the data, and describe it."""
+        raise NotImplementedError
+
+    @property
+    def spec(self) -> DataSpec:
+        """The classes, sizes and normalisation. Asking for them reads the data, once."""
+        self.setup()
+        assert self._spec is not None
+        return self._spec
+
+    def prepare_data(self) -> None:
+        self.setup()  # Lightning calls this on one process per node while the others wait, so downloads do not race
+
+    def setup(self, stage: str | None = None) -> None:
+        if self._spec is None:
+            self._spec = self.load()
+        if stage == "fit":
+            self._resumed_at = 0
+            if self.trainer is not None:  # ranks that were seeded apart must still shuffle alike
+                self.order_seed = self.trainer.strategy.broadcast(self.order_seed)
+
+    @property
+    def batches_done(self) -> int:
+        # Workers start on their first batches before the Trainer has restored its own count.
+        return max(self._resumed_at, private.batches_trained(self.trainer) if self.trainer else 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"order_seed": self.order_seed, "batches_done": self.batches_done}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.order_seed, self._resumed_at = state_dict["order_seed"], state_dict["batches_done"]
+
+    def training_loader(self, batches: Batches, workers: int = 0) -> DataLoader:
+        """``batches`` has the length of one pass over the data, and goes on into later passes beyond it."""
+        return _loader(batches, _Stream(len(batches), self), workers)
+
+    def evaluation_loader(self, batches: Batches, workers: int = 0) -> DataLoader:
+        return _loader(batches, _Shard(len(batches)), workers)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _loader(batches: Batches, sampler: _Shard, workers: int) -> DataLoader:
+    return DataLoader(
+        batches,
+        batch_size=None,
+        sampler=sampler,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        generator=torch.Generator(),  # or else each pass would draw from the global stream
+    )

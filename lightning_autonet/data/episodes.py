@@ -1,0 +1,112 @@
+"""Few-shot episodes: drawing them, and the batches that carry them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from lightning_autonet.core.errors import InputError
+from lightning_autonet.core.seeding import generator
+
+
+class Pool(Protocol):
+    """The labelled examples of one split."""
+
+    @property
+    def labels(self) -> Tensor: ...
+
+    @property
+    def names(self) -> tuple[str, ...]: ...
+
+    def __len__(self) -> int: ...
+
+    def examples(self, indices: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """Several episodes, as indices into a pool, so that evaluation can embed each example once.
+
+    Unpacking gives tensors: ``support, support_labels, queries, query_labels = episodes``.
+    """
+
+    pool: Pool
+    support: Tensor  # [episodes, ways × shots]
+    support_labels: Tensor
+    queries: Tensor  # [episodes, ways × queries]
+    query_labels: Tensor
+    n_way: int
+    is_main_setting: bool = True
+    device: torch.device | None = None
+
+    @property
+    def setting(self) -> str:
+        return f"{self.n_way}way{self.support.shape[1] // self.n_way}shot"
+
+    def to(self, device: torch.device, **_: Any) -> "Episodes":
+        """Lightning calls this on batches. Examples move when they are read."""
+        return replace(self, device=device)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        for indices, labels in ((self.support, self.support_labels), (self.queries, self.query_labels)):
+            yield self.pool.examples(indices.flatten()).unflatten(0, indices.shape).to(self.device)
+            yield labels.to(self.device)
+
+
+class EpisodeSampler:
+    """Episode ``index`` depends on ``key`` and that index alone."""
+
+    def __init__(self, pool: Pool, split: str, n_way: int, n_shot: int, n_query: int, key: int) -> None:
+        self.pool, self.n_way, self.n_shot, self.n_query = pool, n_way, n_shot, n_query
+        self.key = (key, split)
+        self.counts = pool.labels.bincount(minlength=len(pool.names))
+        self.starts = self.counts.cumsum(0) - self.counts
+        self.by_class = pool.labels.argsort(stable=True)
+        if len(pool.names) < n_way:
+            raise InputError(
+                f"{n_way}-way episodes need {n_way} classes, but the {split} split has {len(pool.names)}. "
+                "Lower the number of ways, or add classes."
+            )
+        smallest = int(self.counts.argmin())
+        if self.counts[smallest] < n_shot + n_query:
+            raise InputError(
+                f"Class {pool.names[smallest]!r} of the {split} split has {int(self.counts[smallest])} examples, but "
+                f"{n_shot} shot(s) and {n_query} query(ies) need {n_shot + n_query}. Ask for fewer, or add examples."
+            )
+
+    def draw(self, indices: Sequence[int]) -> Episodes:
+        per_class, shown = self.n_shot + self.n_query, self.n_way * self.n_shot
+        classes, noise = [], []
+        for index in indices:
+            random = generator(*self.key, index)
+            classes.append(torch.randperm(len(self.counts), generator=random)[: self.n_way])
+            noise.append(torch.rand(3, self.n_way, per_class, generator=random, dtype=torch.float64))
+        chosen = torch.stack(classes)  # [episodes, ways]
+        pick_noise, role_noise, order_noise = torch.stack(noise, dim=1)  # each [episodes, ways, per_class]
+
+        places = _distinct(self.counts[chosen], pick_noise).gather(2, role_noise.argsort(2))
+        examples = self.by_class[self.starts[chosen][..., None] + places]
+        labels = torch.arange(self.n_way)[:, None].expand_as(examples)
+        # Full-context embeddings read the support set in order, so its order must say nothing about the labels.
+        order = order_noise.flatten(1)[:, :shown].argsort(1)
+        return Episodes(
+            self.pool,
+            support=examples[..., : self.n_shot].flatten(1).gather(1, order),
+            support_labels=labels[..., : self.n_shot].flatten(1).gather(1, order),
+            queries=examples[..., self.n_shot :].flatten(1),
+            query_labels=labels[..., self.n_shot :].flatten(1),
+            n_way=self.n_way,
+        )
+
+
+def _distinct(counts: Tensor, noise: Tensor) -> Tensor:
+    """For each count, ``noise.shape[-1]`` different integers below it. Floyd's algorithm costs nothing per count."""
+    wanted = noise.shape[-1]
+    tops = counts[..., None] - wanted + torch.arange(wanted)
+    picks = (noise * (tops + 1)).long()
+    for column in range(1, wanted):
+        taken = (picks[..., :column] == picks[..., column, None]).any(-1)
+        picks[..., column] = torch.where(taken, tops[..., column], picks[..., column])
+    return picks

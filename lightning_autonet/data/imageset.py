@@ -1,0 +1,82 @@
+"""Labelled images, held in memory or read on demand, and the ways to split them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
+
+import torch
+from torch import Tensor
+
+from lightning_autonet.core.seeding import generator
+
+STATISTICS_SAMPLE_PIXELS = 20_000_000
+
+
+class Pixels(Protocol):
+    """A tensor [N, C, H, W], or something that reads its rows when asked."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, rows: Tensor, /) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """Some rows of ``pixels``, with a label each. Subsets share the pixels."""
+
+    pixels: Pixels
+    rows: Tensor
+    labels: Tensor  # indices into names
+    names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, pixels: Pixels, classes: Sequence[str], names: Sequence[str] | None = None) -> Self:
+        """All of ``pixels``, given each row's class by name."""
+        names = tuple(names or sorted(set(classes)))
+        label_of = {name: label for label, name in enumerate(names)}
+        return cls(pixels, torch.arange(len(classes)), torch.tensor([label_of[name] for name in classes]), names)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def in_memory(self) -> bool:
+        return isinstance(self.pixels, Tensor)
+
+    def examples(self, indices: Tensor) -> Tensor:
+        """Float images [n, C, H, W]; bytes are scaled to [0, 1]."""
+        images = self.pixels[self.rows[indices]]
+        return images if images.is_floating_point() else images / 255
+
+    def subset(self, indices: Tensor) -> Self:
+        return replace(self, rows=self.rows[indices], labels=self.labels[indices])
+
+    def shuffled(self, seed: int) -> Self:
+        return self.subset(torch.randperm(len(self), generator=generator(seed, "shuffle")))
+
+    def counts(self) -> Tensor:
+        return self.labels.bincount(minlength=len(self.names))
+
+    def split(self, fraction: float, seed: int) -> tuple[Self, Self]:
+        """The rest, and ``fraction`` of every class: at least one image of it, but never its last."""
+        shuffled = self.shuffled(seed)
+        grouped = shuffled.subset(shuffled.labels.argsort(stable=True))
+        counts = self.counts()
+        quota = (counts * fraction).round().clamp(min=1 if fraction else 0).minimum(counts - 1)
+        place_in_class = torch.arange(len(self)) - (counts.cumsum(0) - counts)[grouped.labels]
+        held_out = place_in_class < quota[grouped.labels]
+        return grouped.subset(~held_out), grouped.subset(held_out)
+
+    def with_classes(self, names: Sequence[str]) -> Self:
+        """The images of the classes in ``names``, labelled by their place there."""
+        label_of = {name: label for label, name in enumerate(names)}
+        labels = torch.tensor([label_of.get(name, -1) for name in self.names], dtype=torch.long)[self.labels]
+        return replace(self, labels=labels, names=tuple(names)).subset(labels >= 0)
+
+    def statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """Each channel's mean and standard deviation, from a fixed sample if the set is large."""
+        _, _, height, width = self.pixels.shape
+        sample = self.shuffled(0).examples(torch.arange(min(len(self), 1 + STATISTICS_SAMPLE_PIXELS // (height * width))))
+        std, mean = torch.std_mean(sample, dim=(0, 2, 3))
+        return tuple(mean.tolist()), tuple(torch.where(std > 0, std, 1).tolist())

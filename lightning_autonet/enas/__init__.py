@@ -1,0 +1,1 @@
+"""Efficient Neural Architecture Search (Pham et al. 2018)."""

@@ -1,0 +1,35 @@
+"""Validation batches by number, for rewards and derivation."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_autonet.core.errors import InputError
+from lightning_autonet.core.seeding import generator
+from lightning_autonet.data.batches import Batches
+
+
+def held_out_batches(loader: Any) -> Batches:
+    if isinstance(loader, list | tuple) and len(loader) == 1 and isinstance(loader[0], DataLoader):
+        [loader] = loader
+    if isinstance(loader, DataLoader) and isinstance(loader.dataset, Batches):
+        return loader.dataset
+    if isinstance(loader, DataLoader) and loader.batch_size and not isinstance(loader.dataset, IterableDataset):
+        # Validation data is usually sorted by class, and batch statistics of a single class would mislead.
+        indices = torch.tensor(sorted(loader.sampler), dtype=torch.long)
+        shuffled = indices[torch.randperm(len(indices), generator=generator("held out"))]
+        parts = shuffled.tensor_split(len(loader)) if len(loader) else ()
+        batches = Batches(partial(_collated, loader.dataset, loader.collate_fn, parts), len(parts))
+    else:
+        kept = list(loader or [])
+        batches = Batches(kept.__getitem__, len(kept))
+    if not len(batches):
+        raise InputError("ENAS takes its rewards from validation data, but there is none. Give it a validation split.")
+    return batches
+
+
+def _collated(dataset: Any, collate: Callable[[list], Any], parts: Sequence[torch.Tensor], number: int) -> Any:
+    return collate([dataset[index] for index in parts[number].tolist()])

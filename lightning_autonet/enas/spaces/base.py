@@ -1,0 +1,61 @@
+"""What the search needs from a search space."""
+
+import dataclasses
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
+
+from torch import nn
+
+from lightning_autonet.core.errors import InputError
+from lightning_autonet.core.spec import DataSpec
+from lightning_autonet.enas.decisions import Anchor, Choices, Decision, Step
+
+
+class SearchSpace(ABC):
+    """A family of networks. Make a subclass a frozen dataclass, and its fields are settings that retraining can change."""
+
+    text: ClassVar[bool] = False  # whether its networks are language models, not image classifiers
+
+    @abstractmethod
+    def steps(self) -> Sequence[Step]:
+        """What the controller is asked, in order."""
+
+    @abstractmethod
+    def shared_network(self, spec: DataSpec) -> nn.Module:
+        """The weights of all children. ``forward(inputs, choices=...)`` runs one child, and touches no other's."""
+
+    @abstractmethod
+    def network(self, spec: DataSpec, choices: Choices) -> nn.Module:
+        """One child on its own, with fresh weights."""
+
+    def decisions(self) -> list[Decision]:
+        return [step for step in self.steps() if not isinstance(step, Anchor)]
+
+    def random_choices(self, rng: random.Random) -> Choices:
+        """A child drawn uniformly."""
+        return {decision.name: decision.draw(rng) for decision in self.decisions()}
+
+    def cheapest(self, cost: Callable[[Choices], int]) -> Choices:
+        """The child that costs least. Improving one decision at a time finds it if their costs add up."""
+        best, before = self.random_choices(random.Random(0)), None
+        while best != before:
+            before = best
+            for decision in self.decisions():
+                others = [best | {decision.name: value} for value in decision.neighbours(best[decision.name])]
+                best = min([best, *others], key=cost)
+        return best
+
+    def settings(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) if dataclasses.is_dataclass(self) else {}
+
+    def with_settings(self, /, **changes: Any) -> Self:
+        settings = self.settings()
+        for name, value in changes.items():
+            if name not in settings:
+                raise InputError(f"{type(self).__name__} has no setting {name!r}. It has: {', '.join(settings)}.")
+            expected = {field.name: field.type for field in dataclasses.fields(self)}[name]  # type: ignore[arg-type]
+            if expected in (bool, int, float) and type(value) not in ((int, float) if expected is float else (expected,)):
+                raise InputError(f"The setting {name} must be of type {expected.__name__}, but is {value!r}.")
+        return dataclasses.replace(self, **changes) if changes else self  # type: ignore[type-var]

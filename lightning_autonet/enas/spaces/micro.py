@@ -1,0 +1,242 @@
+"""The micro space: two small cells, repeated through the network."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_autonet.core.errors import require_between
+from lightning_autonet.core.layers import ConvBN, classifier, conv, relu_conv_bn
+from lightning_autonet.core.spec import DataSpec, Normalize
+from lightning_autonet.enas.decisions import Anchor, Choice, Choices, Link, Step
+from lightning_autonet.enas.spaces.base import SearchSpace
+from lightning_autonet.enas.spaces.layers import (
+    MAX_CHANNELS,
+    MAX_LAYERS,
+    FactorizedReduction,
+    image_stem,
+    pool,
+    separable,
+)
+
+OPERATIONS = ("separable3", "separable5", "avg_pool", "max_pool", "identity")
+CELLS, SIDES = ("normal", "reduction"), ("left", "right")
+Branch = tuple[int, str]  # the node that is read, and the operation on it
+Cell = list[tuple[Branch, ...]]  # two branches for each node from 2 on; nodes 0 and 1 are the cell's inputs
+
+
+@dataclass(frozen=True)
+class MicroSpace(SearchSpace):
+    """A normal and a reduction cell, in which each node adds two operations on earlier nodes.
+
+    Args:
+        layers: Normal cells; two reduction cells come on top.
+        channels: Width of the first cells. Each reduction doubles it.
+        nodes: Nodes in a cell, besides its two inputs.
+        dropout: Dropout before the classifier.
+        drop_path: In retraining, the chance of dropping an operation that the last cell reaches at the end.
+        auxiliary: In retraining, add the auxiliary head.
+        favour_convolutions: Start the controller leaning to convolutions, as the authors' code does.
+    """
+
+    layers: int = 6
+    channels: int = 20
+    nodes: int = 5
+    dropout: float = 0.1
+    drop_path: float = 0.0
+    auxiliary: bool = False
+    favour_convolutions: bool = False
+
+    def __post_init__(self) -> None:
+        require_between(1, MAX_LAYERS, layers=self.layers)
+        require_between(2, MAX_CHANNELS, channels=self.channels)
+        require_between(1, 16, nodes=self.nodes)
+        require_between(0, 0.95, dropout=self.dropout, drop_path=self.drop_path)
+
+    def steps(self) -> list[Step]:
+        steps: list[Step] = []
+        for cell in CELLS:
+            bias = (10, 10, 0, 0, 0) if self.favour_convolutions else ()
+            prior = (0.25, 0.25, -0.25, -0.25, -0.25) if self.favour_convolutions and cell == "normal" else ()
+            steps += [Anchor(f"{cell}.0"), Anchor(f"{cell}.1")]
+            for node in range(2, self.nodes + 2):
+                earlier = tuple(f"{cell}.{source}" for source in range(node))
+                steps += [Link(f"{cell}.{node}.{side}.input", earlier) for side in SIDES]
+                steps += [Choice(f"{cell}.{node}.{side}.op", OPERATIONS, bias, prior) for side in SIDES]
+                steps.append(Anchor(f"{cell}.{node}"))
+        return steps
+
+    def cell(self, choices: Choices, name: str) -> Cell:
+        return [
+            tuple((choices[f"{name}.{node}.{side}.input"], choices[f"{name}.{node}.{side}.op"]) for side in SIDES)
+            for node in range(2, self.nodes + 2)
+        ]
+
+    def choices_of(self, normal: Cell, reduction: Cell) -> Choices:
+        choices: Choices = {}
+        for name, cell in zip(CELLS, (normal, reduction), strict=True):
+            for node, branches in enumerate(cell, start=2):
+                for side, (source, operation) in zip(SIDES, branches, strict=True):
+                    choices |= {f"{name}.{node}.{side}.input": source, f"{name}.{node}.{side}.op": operation}
+        return choices
+
+    def cheapest(self, cost: Callable[[Choices], int]) -> Choices:
+        """A chain of pools: no weights in the operations, and a single loose end."""
+        chain: Cell = [((node - 2, "avg_pool"), (node - 1, "avg_pool")) for node in range(2, self.nodes + 2)]
+        return self.choices_of(chain, chain)
+
+    def shared_network(self, spec: DataSpec) -> nn.Module:
+        return MicroNetwork(self, spec, None)
+
+    def network(self, spec: DataSpec, choices: Choices) -> nn.Module:
+        return MicroNetwork(self, spec, choices)
+
+
+def loose_ends(cell: Cell) -> list[int]:
+    """The nodes that nothing reads, inputs included. Together they are the cell's output."""
+    read = {source for branches in cell for source, _ in branches}
+    return [node for node in range(len(cell) + 2) if node not in read]
+
+
+def operation(name: str, channels: int, stride: int = 1) -> nn.Module:
+    if name.startswith("separable"):
+        kernel = int(name[-1])
+        return nn.Sequential(nn.ReLU(), separable(channels, kernel, stride), nn.ReLU(True), separable(channels, kernel))
+    if name == "identity":
+        return nn.Identity() if stride == 1 else FactorizedReduction(channels, channels)
+    return pool(name, stride)
+
+
+def adapter(in_channels: int, channels: int, halve: bool = False) -> nn.Module:
+    """Brings one of a cell's inputs to the cell's resolution and width."""
+    if halve:
+        return nn.Sequential(nn.ReLU(), FactorizedReduction(in_channels, channels))
+    return nn.Identity() if in_channels == channels else relu_conv_bn(in_channels, channels)
+
+
+class SharedCell(nn.Module):
+    """Weights for every operation on every possible input. A reduction cell first halves its inputs."""
+
+    def __init__(self, nodes: int, widths: tuple[int, int], channels: int, reduces: bool) -> None:
+        super().__init__()
+        self.reduce = FactorizedReduction(widths[1], channels) if reduces else None
+        self.older = adapter(widths[1], channels, halve=True) if reduces else adapter(widths[0], channels)
+        self.newer = nn.Identity() if reduces else adapter(widths[1], channels)
+        self.operations = nn.ModuleDict(
+            (f"{node}_{side}_{source}_{name}", operation(name, channels))
+            for node in range(2, nodes + 2)
+            for side in SIDES
+            for source in range(node)
+            for name in OPERATIONS
+        )
+        self.project = conv((nodes + 2) * channels, channels)  # one block of columns for each node
+        self.bn = nn.BatchNorm2d(channels)
+        self.out_channels = channels
+
+    def forward(self, older: Tensor, newer: Tensor, cell: Cell) -> tuple[Tensor, Tensor]:
+        if self.reduce is not None:
+            older, newer = newer, self.reduce(newer)
+        nodes = [self.older(older), self.newer(newer)]
+        for node, branches in enumerate(cell, start=2):
+            left, right = (
+                self.operations[f"{node}_{side}_{source}_{name}"](nodes[source])
+                for side, (source, name) in zip(SIDES, branches, strict=True)
+            )
+            nodes.append(left + right)
+        loose = loose_ends(cell)
+        blocks = self.project.weight.split(self.out_channels, dim=1)
+        output = torch.cat([nodes[node] for node in loose], dim=1).relu_()
+        return newer, self.bn(F.conv2d(output, torch.cat([blocks[node] for node in loose], dim=1)))
+
+
+class FixedCell(nn.Module):
+    """One cell for retraining. In a reduction cell, the operations on the two inputs have stride 2."""
+
+    def __init__(self, cell: Cell, widths: tuple[int, int], channels: int, reduces: bool, after_reduction: bool) -> None:
+        super().__init__()
+        self.cell, self.loose = cell, loose_ends(cell)
+        self.older = adapter(widths[0], channels, halve=after_reduction)
+        self.newer = nn.Sequential(adapter(widths[1], channels), relu_conv_bn(channels, channels))
+        self.operations = nn.ModuleList(
+            operation(name, channels, stride=2 if reduces and source < 2 else 1)
+            for branches in cell
+            for source, name in branches
+        )
+        self.outputs = nn.ModuleList(
+            FactorizedReduction(channels, channels) if reduces and node < 2 else nn.Identity() for node in self.loose
+        )
+        self.out_channels = len(self.loose) * channels
+
+    def forward(self, older: Tensor, newer: Tensor, drop_path: float) -> tuple[Tensor, Tensor]:
+        nodes = [self.older(older), self.newer(newer)]
+        operations = iter(self.operations)
+        for branches in self.cell:
+            left, right = (
+                _drop_path(next(operations)(nodes[source]), 0 if name == "identity" else drop_path)
+                for source, name in branches
+            )
+            nodes.append(left + right)
+        return newer, torch.cat([output(nodes[node]) for node, output in zip(self.loose, self.outputs, strict=True)], 1)
+
+
+def _drop_path(x: Tensor, probability: float) -> Tensor:
+    return x * F.dropout(x.new_ones(len(x), 1, 1, 1), probability) if probability else x
+
+
+class AuxiliaryHead(nn.Module):
+    def __init__(self, in_channels: int, num_classes: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(
+            ConvBN(in_channels, 128), nn.ReLU(), nn.ZeroPad2d((0, 1, 0, 1)), ConvBN(128, 768, 2), nn.ReLU()
+        )
+        self.classifier = classifier(768, num_classes, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        window = [min(5, max(1, side - 3)) for side in x.shape[2:]]  # the paper's 5, or less on small maps
+        return self.classifier(self.layers(F.avg_pool2d(x.relu(), window, stride=3)).mean((2, 3)))
+
+
+class MicroNetwork(nn.Module):
+    """The shared network if ``choices`` is None, and otherwise that one child."""
+
+    def __init__(self, space: MicroSpace, spec: DataSpec, choices: Choices | None) -> None:
+        super().__init__()
+        self.space = space
+        self.progress = 1.0  # the share of training done, with which drop path grows
+        self.reductions = (space.layers // 3, 2 * (space.layers // 3) + 1)
+        self.normalize = Normalize(spec)
+        self.stem = image_stem(spec, 3 * space.channels)
+        self.cells = nn.ModuleList()
+        self.auxiliary: nn.Module | None = None
+        channels, widths = space.channels, (3 * space.channels, 3 * space.channels)
+        for index in range(space.layers + 2):
+            reduces = index in self.reductions
+            channels *= 2 if reduces else 1
+            cell: SharedCell | FixedCell
+            if choices is None:
+                cell = SharedCell(space.nodes, widths, channels, reduces)
+                widths = (channels if reduces else widths[1], channels)
+            else:
+                cell = FixedCell(space.cell(choices, CELLS[reduces]), widths, channels, reduces, index - 1 in self.reductions)
+                widths = (widths[1], cell.out_channels)
+                if space.auxiliary and index == self.reductions[1] + 1:
+                    self.auxiliary = AuxiliaryHead(cell.out_channels, spec.num_classes)
+            self.cells.append(cell)
+        self.dropout = nn.Dropout(space.dropout)
+        self.classifier = classifier(widths[1], spec.num_classes, bias=False)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, images: Tensor, choices: Choices | None = None) -> Tensor | tuple[Tensor, Tensor]:
+        """Logits; in training with an auxiliary head, its logits too."""
+        older = newer = self.stem(self.normalize(images))
+        sampled = [self.space.cell(choices, name) for name in CELLS] if choices else None
+        drop_path = self.training * self.space.drop_path * self.progress / len(self.cells)
+        auxiliary_logits = None
+        for index, cell in enumerate(self.cells):
+            older, newer = cell(older, newer, sampled[index in self.reductions] if sampled else drop_path * (index + 1))
+            if self.training and self.auxiliary is not None and index == self.reductions[1] + 1:
+                auxiliary_logits = self.auxiliary(newer)
+        logits = self.classifier(self.dropout(newer.relu().mean((2, 3))))
+        return logits if auxiliary_logits is None else (logits, auxiliary_logits)

@@ -1,0 +1,156 @@
+"""The recurrent space: the cell of a word-level language model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_autonet.core.errors import require_at_least, require_between
+from lightning_autonet.core.spec import DataSpec
+from lightning_autonet.enas.decisions import Anchor, Choice, Choices, Link, Step
+from lightning_autonet.enas.spaces.base import SearchSpace
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh,
+    "relu": torch.relu,
+    "identity": torch.positive,
+    "sigmoid": torch.sigmoid,
+}
+STATE_LIMIT = 10.0  # cells of ReLU and identity nodes have no bound of their own
+Cell = list[tuple[int, str]]  # each node's predecessor and activation; node 0 reads the input and the state
+
+
+@dataclass(frozen=True)
+class RecurrentSpace(SearchSpace):
+    """A tree of highway nodes, each with a predecessor and an activation. The cell's output is the mean of its leaves.
+
+    Args:
+        nodes: Nodes in the cell.
+        hidden_size: Width of the state and of the tied embeddings.
+        word_dropout: Share of the vocabulary whose embeddings are dropped for a window.
+        input_dropout: Dropout on the cell's input. Like the next two, it keeps one mask for a whole window.
+        state_dropout: Dropout on what the cell's matrices read.
+        output_dropout: Dropout on the cell's output.
+        activation_penalty: Weight of the mean squared output in the loss.
+        slowness_penalty: Weight of the mean squared change of the output from step to step.
+        favour_chains: Lean the controller to near predecessors, as the authors' code does.
+    """
+
+    text: ClassVar[bool] = True
+    nodes: int = 12
+    hidden_size: int = 200
+    word_dropout: float = 0.05
+    input_dropout: float = 0.2
+    state_dropout: float = 0.1
+    output_dropout: float = 0.2
+    activation_penalty: float = 0.0
+    slowness_penalty: float = 0.0
+    favour_chains: bool = False
+
+    def __post_init__(self) -> None:
+        require_between(1, 64, nodes=self.nodes)
+        require_between(1, 4096, hidden_size=self.hidden_size)
+        require_between(0, 0.95, **{name: value for name, value in self.settings().items() if "dropout" in name})
+        require_at_least(0, activation_penalty=self.activation_penalty, slowness_penalty=self.slowness_penalty)
+
+    def steps(self) -> list[Step]:
+        steps: list[Step] = []
+        for node in range(self.nodes):
+            name, earlier = f"node{node}.input", tuple(f"node{before}.input" for before in range(node))
+            prior = tuple(-((node - before) ** 2) / 6 for before in range(node)) if self.favour_chains else ()
+            steps += [Link(name, earlier, prior) if node else Anchor(name), Choice(f"node{node}.op", tuple(ACTIVATIONS))]
+        return steps
+
+    def cell(self, choices: Choices) -> Cell:
+        return [(choices[f"node{i}.input"] if i else -1, choices[f"node{i}.op"]) for i in range(self.nodes)]
+
+    def choices_of(self, cell: Cell) -> Choices:
+        activations = {f"node{i}.op": name for i, (_, name) in enumerate(cell)}
+        return activations | {f"node{i}.input": source for i, (source, _) in enumerate(cell) if i}
+
+    def cheapest(self, cost: Callable[[Choices], int]) -> Choices:
+        return self.choices_of([(0, "tanh")] * self.nodes)  # all cells cost the same
+
+    def shared_network(self, spec: DataSpec) -> nn.Module:
+        return LanguageModel(self, spec, HighwayCell(self, None))
+
+    def network(self, spec: DataSpec, choices: Choices) -> nn.Module:
+        return LanguageModel(self, spec, HighwayCell(self, choices))
+
+
+def leaves(cell: Cell) -> list[int]:
+    return sorted(set(range(len(cell))) - {source for source, _ in cell})
+
+
+def _matrix(rows: int, columns: int, hidden_size: int) -> nn.Parameter:
+    """The authors' ±0.04 at their 720 units, scaled to other widths."""
+    return nn.Parameter(torch.empty(rows, columns).uniform_(-(hidden_size**-0.5), hidden_size**-0.5))
+
+
+class HighwayCell(nn.Module):
+    """A matrix for every (node, predecessor) if ``choices`` is None, and otherwise for that cell's alone."""
+
+    def __init__(self, space: RecurrentSpace, choices: Choices | None) -> None:
+        super().__init__()
+        self.space, self.choices = space, choices
+        size = space.hidden_size
+        if choices is None:
+            edges = [(0, -1), *((node, source) for node in range(space.nodes) for source in range(node))]
+        else:
+            edges = [(node, source) for node, (source, _) in enumerate(space.cell(choices))]
+        # Each gives a candidate and a gate in one product.
+        self.input_weight = _matrix(size, 2 * size, size)
+        self.weights = nn.ParameterDict({f"{node}_{source}": _matrix(size, 2 * size, size) for node, source in edges})
+
+    def forward(self, inputs: Tensor, state: Tensor | None, choices: Choices | None = None) -> tuple[Tensor, Tensor]:
+        """Inputs [batch, time, hidden] and a state [batch, hidden] to each step's output and the last state."""
+        cell = self.space.cell(self.choices or choices or {})
+        weights = [self.weights[f"{node}_{source}"] for node, (source, _) in enumerate(cell)]
+        ends, read = leaves(cell), {source for source, _ in cell}
+        state = inputs.new_zeros(len(inputs), inputs.shape[2]) if state is None else state
+        dropping = self.training and self.space.state_dropout
+        mask = F.dropout(torch.ones_like(state), self.space.state_dropout) if dropping else None
+
+        outputs = []
+        for projected in (inputs.transpose(0, 1) @ self.input_weight).unbind():
+            values = {-1: state}
+            masked = {-1: state if mask is None else state * mask}
+            for node, ((source, activation), weight) in enumerate(zip(cell, weights, strict=True)):
+                product = masked[source] @ weight if node else torch.addmm(projected, masked[source], weight)
+                candidate, gate = product.to(state.dtype).chunk(2, dim=1)
+                values[node] = torch.lerp(values[source], ACTIVATIONS[activation](candidate), gate.sigmoid())
+                if node in read:
+                    masked[node] = values[node] if mask is None else values[node] * mask
+            total = sum((values[end] for end in ends[1:]), values[ends[0]])
+            state = F.hardtanh(total / len(ends), -STATE_LIMIT, STATE_LIMIT)
+            outputs.append(state)
+        return torch.stack(outputs, dim=1), state
+
+
+class LanguageModel(nn.Module):
+    """Tied embeddings and dropout around a cell."""
+
+    def __init__(self, space: RecurrentSpace, spec: DataSpec, cell: nn.Module) -> None:
+        super().__init__()
+        self.space = space
+        self.embedding = _matrix(spec.num_classes, space.hidden_size, space.hidden_size)
+        self.cell = cell
+
+    def forward(self, tokens: Tensor, state: Tensor | None = None, **child: Any) -> tuple[Tensor, ...]:
+        """Tokens [batch, time] to logits [batch, time, vocabulary] and the state; in training, also any penalty."""
+        space = self.space
+        inputs = F.embedding(tokens, self.embedding)
+        if self.training and space.word_dropout:
+            inputs = inputs * F.dropout(inputs.new_ones(len(self.embedding), 1), space.word_dropout)[tokens]
+        outputs, last_state = self.cell(self._drop(inputs, space.input_dropout), state, **child)
+        logits = F.linear(self._drop(outputs, space.output_dropout), self.embedding)
+        if not self.training or not (space.activation_penalty or space.slowness_penalty):
+            return logits, last_state
+        change = outputs.diff(dim=1).square().sum() / max(1, outputs[:, 1:].numel())
+        return logits, last_state, space.activation_penalty * outputs.square().mean() + space.slowness_penalty * change
+
+    def _drop(self, x: Tensor, probability: float) -> Tensor:
+        return x * F.dropout(torch.ones_like(x[:, :1]), probability) if self.training and probability else x

@@ -1,0 +1,1 @@
+"""Matching Networks (Vinyals et al. 2016)."""

@@ -1,0 +1,1 @@
+"""Randomly wired networks (Xie et al. 2019)."""

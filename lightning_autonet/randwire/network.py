@@ -1,0 +1,221 @@
+"""The RandWire network: stages of randomly wired nodes between a stem and a classifier."""
+
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+from lightning_autonet.core.cost import count_macs
+from lightning_autonet.core.errors import InputError, require_at_least, require_between
+from lightning_autonet.core.layers import ConvBN, classifier, depthwise, relu_conv_bn, stem
+from lightning_autonet.core.spec import DataSpec, ImageSize, Normalize, as_pair
+from lightning_autonet.randwire.graphs import MAX_NODES, Graph, WattsStrogatz, WiringLike, draw_graphs
+
+Regime = Literal["auto", "small", "regular", "compact"]
+Operation = Literal["separable", "conv", "max_pool", "avg_pool"]
+Edge = tuple[int, int]
+OUTPUT = -1  # the target of a sink's edge to its stage's output
+HEAD_CHANNELS = 1280
+MAX_CHANNELS = 2048
+
+
+class Node(nn.Module):
+    """A weighted sum of the inputs, then ReLU, a 3×3 operation and batch normalisation."""
+
+    def __init__(self, in_degree: int, in_channels: int, channels: int, stride: int, operation: Operation) -> None:
+        super().__init__()
+        # The sigmoid keeps edge weights positive. A single edge needs none: normalisation would undo it.
+        self.edge_logits = nn.Parameter(torch.zeros(in_degree)) if in_degree > 1 else None
+        self.transform: nn.Module
+        if operation == "conv":
+            self.transform = ConvBN(in_channels, channels, 3, stride)
+        else:
+            spatial: nn.Module
+            if operation == "separable":
+                spatial = depthwise(in_channels, 3, stride)
+            elif operation == "max_pool":
+                spatial = nn.MaxPool2d(3, stride, 1)
+            else:
+                spatial = nn.AvgPool2d(3, stride, 1, count_include_pad=False)
+            self.transform = nn.Sequential(spatial, ConvBN(in_channels, channels))
+
+    def forward(self, inputs: Sequence[Tensor]) -> Tensor:
+        if self.edge_logits is None:
+            return self.transform(inputs[0].relu())
+        weights = self.edge_logits.sigmoid().unbind()
+        total = inputs[0] * weights[0]
+        for x, weight in zip(inputs[1:], weights[1:], strict=True):
+            total.addcmul_(x, weight)
+        return self.transform(total.relu_())
+
+
+class Stage(nn.Module):
+    """One graph. Its sources read the stage's input, and its output is the mean of its sinks."""
+
+    def __init__(
+        self, graph: Graph, in_channels: int, channels: int, stride: int, operation: Operation, edge_drop: float
+    ) -> None:
+        super().__init__()
+        self.graph, self.edge_drop = graph, edge_drop
+        self.inputs, self.sinks = graph.predecessors(), graph.sinks()
+        self.last_reader = dict(graph.edges)  # edges are sorted, so each node's last target wins
+        self.droppable = [(source, target) for source, target in graph.edges if len(self.inputs[target]) > 1]
+        self.nodes = nn.ModuleList(
+            Node(len(inputs), channels, channels, 1, operation)
+            if inputs
+            else Node(0, in_channels, channels, stride, operation)
+            for inputs in self.inputs
+        )
+
+    def forward(self, x: Tensor, cut: Collection[Edge] = ()) -> Tensor:
+        """Edges in ``cut`` carry zeros; a sink cut from ``OUTPUT`` is left out of the mean."""
+        if self.training and self.edge_drop and self.droppable and torch.rand(()) < self.edge_drop:
+            cut = [*cut, self.droppable[int(torch.randint(len(self.droppable), ()))]]
+        x = x.relu()  # once for all sources
+        outputs: dict[int, Tensor] = {}
+        for target, (node, sources) in enumerate(zip(self.nodes, self.inputs, strict=True)):
+            inputs = []
+            for source in sources:
+                output = outputs.pop(source) if self.last_reader[source] == target else outputs[source]
+                inputs.append(output * 0 if (source, target) in cut else output)
+            outputs[target] = node(inputs) if sources else node.transform(x)  # type: ignore[operator]
+        kept = [outputs[sink] for sink in self.sinks if (sink, OUTPUT) not in cut] or [outputs[self.sinks[0]] * 0]
+        return sum(kept[1:], kept[0]) / len(kept)
+
+    def edge_weights(self) -> dict[Edge, float]:
+        weights = {}
+        for target, (node, sources) in enumerate(zip(self.nodes, self.inputs, strict=True)):
+            learned = node.edge_logits.sigmoid().tolist() if isinstance(node.edge_logits, Tensor) else [1.0]
+            weights |= {(source, target): learned[place] for place, source in enumerate(sources)}
+        return weights
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Everything about a network but its graphs and its data."""
+
+    regime: Regime = "auto"
+    channels: int = 78
+    nodes: int = 32
+    operation: Operation = "separable"
+    dropout: float = 0.0
+    edge_drop: float = 0.0
+    target_macs: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("regime", get_args(Regime)), ("operation", get_args(Operation))):
+            if getattr(self, name) not in allowed:
+                raise InputError(f"Unknown {name} {getattr(self, name)!r}. Choose from {', '.join(allowed)}.")
+        require_between(2, MAX_CHANNELS, channels=self.channels)
+        require_between(2, MAX_NODES, nodes=self.nodes)
+        require_between(0, 1, dropout=self.dropout, edge_drop=self.edge_drop)
+        require_at_least(1, target_macs=self.target_macs)
+
+    def node_counts(self) -> list[int]:
+        return [self.nodes // 2] * (self.regime == "regular") + [self.nodes] * 3
+
+    def build(self, graphs: Sequence[Graph], spec: DataSpec) -> "RandWireNetwork":
+        """The network, at the width that comes nearest to ``target_macs`` if that is set."""
+        if self.target_macs is None:
+            return RandWireNetwork(self, graphs, spec)
+        target = self.target_macs
+
+        def macs(channels: int) -> int:
+            with torch.device("meta"):
+                return count_macs(RandWireNetwork(replace(self, channels=channels), graphs, spec), spec.example())
+
+        above = bisect_left(range(MAX_CHANNELS + 1), target, lo=2, key=macs)
+        if not 2 < above <= MAX_CHANNELS:
+            raise InputError(f"target_macs must lie between {macs(2):,} and {macs(MAX_CHANNELS):,} for this network.")
+        nearest = min(above - 1, above, key=lambda channels: abs(macs(channels) - target))
+        return RandWireNetwork(replace(self, channels=nearest), graphs, spec)
+
+
+class Body(nn.Module):
+    """The stem and the stages. It returns each stage's features by name, as torchvision's FPN takes them."""
+
+    def __init__(self, layout: Layout, graphs: Sequence[Graph], spec: DataSpec) -> None:
+        super().__init__()
+        width, regime = layout.channels, layout.regime
+        if regime == "auto":
+            regime = "small" if min(spec.image_size) >= 128 else "compact"
+        strides = [2] * len(graphs)
+        if regime == "compact":  # halve only as often as leaves about 4 × 4 pixels, and as late as possible
+            halvings = spec.halvings_to(4)
+            strides = [2 if halvings >= later else 1 for later in (3, 2, 1)]
+            stem_halvings, stem_width = max(0, halvings - 3), width
+            self.stem = stem(spec.in_channels, width, stem_halvings)
+        else:
+            stem_halvings, stem_width = 1, width // 2
+            self.stem = nn.Sequential(ConvBN(spec.in_channels, stem_width, 3, 2))
+            if regime == "small":
+                self.stem.append(relu_conv_bn(stem_width, width, 3, 2))
+                stem_halvings, stem_width = 2, width
+
+        self.channels = [width * 2**index for index in range(len(graphs))]
+        self.strides = [2 ** (stem_halvings + strides[: index + 1].count(2)) for index in range(len(graphs))]
+        widths = [stem_width, *self.channels]
+        self.stages = nn.ModuleList(
+            Stage(graph, widths[index], widths[index + 1], strides[index], layout.operation, layout.edge_drop)
+            for index, graph in enumerate(graphs)
+        )
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        features = OrderedDict()
+        x = self.stem(images)
+        for index, stage in enumerate(self.stages):
+            features[str(index)] = x = stage(x)
+        return features
+
+
+class RandWireNetwork(nn.Module):
+    """Images [batch, channels, height, width] to logits, or to pooled features if there are no classes."""
+
+    def __init__(self, layout: Layout, graphs: Sequence[Graph], spec: DataSpec) -> None:
+        super().__init__()
+        self.channels = layout.channels
+        self.normalize = Normalize(spec)
+        self.body = Body(layout, graphs, spec)
+        self.widen = relu_conv_bn(self.body.channels[-1], HEAD_CHANNELS)
+        self.dropout = nn.Dropout(layout.dropout)
+        self.classifier = classifier(HEAD_CHANNELS, spec.num_classes)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for stage in self.body.stages if isinstance(stage, Stage)]
+
+    def forward(self, images: Tensor) -> Tensor:
+        *_, last = self.body(self.normalize(images)).values()
+        return self.head(last)
+
+    def head(self, features: Tensor) -> Tensor:
+        return self.classifier(self.dropout(self.widen(features).mean((2, 3))))
+
+
+def build_randwire(
+    wiring: WiringLike = WattsStrogatz(k=4, p=0.75),
+    seed: int = 0,
+    *,
+    regime: Regime = "small",
+    channels: int = 78,
+    nodes: int = 32,
+    operation: Operation = "separable",
+    dropout: float = 0.0,
+    edge_drop: float = 0.0,
+    target_macs: float | None = None,
+    num_classes: int = 1000,
+    in_channels: int = 3,
+    image_size: ImageSize | None = None,
+) -> RandWireNetwork:
+    """A plain RandWire network with fresh weights. The arguments are those of ``RandWire`` and ``RandWireGenerator``.
+
+    ``num_classes=0`` gives pooled features. ``image_size`` is 32 for the compact regime and otherwise 224.
+    """
+    layout = Layout(regime, channels, nodes, operation, dropout, edge_drop, target_macs)
+    spec = DataSpec(num_classes, in_channels, as_pair(image_size or (32 if regime == "compact" else 224)))
+    return layout.build(draw_graphs(wiring, seed, layout.node_counts()), spec)
