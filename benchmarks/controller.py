@@ -45,7 +45,10 @@ def run(data: Path, work: Path) -> list[dict[str, Any]]:
     best = max(table.values())
     chance = [best - max(random.Random(seed).sample(list(table.values()), QUERIES)) for seed in SEEDS]
     rows = []
-    for name, settings in {"controller": ControllerSettings(), "controller-no-bias": ControllerSettings(bias_lr=0)}.items():
+    for name, settings in {
+        "controller": ControllerSettings(),
+        "controller-no-bias": ControllerSettings(bias_lr=0),
+    }.items():
         ours = [best - controller_best(table, settings, seed) for seed in SEEDS]
         rows.append(
             {

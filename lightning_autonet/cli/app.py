@@ -1,6 +1,7 @@
 """The LightningCLI, with our commands beside Lightning's four."""
 
 import logging
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from lightning_autonet.cli import run as running
 from lightning_autonet.cli import tools
@@ -40,7 +42,12 @@ def run(job: Job, ckpt_path: str | None = None) -> None:
     running.say(running.summarize(running.run(job, folder, checkpoint), folder))
 
 
-JOB_COMMANDS: dict[str, Callable[..., None]] = {"run": run, "compare": compare, "derive": tools.derive}
+JOB_COMMANDS: dict[str, Callable[..., None]] = {
+    "run": run,
+    "compare": compare,
+    "derive": tools.derive,
+    "damage": tools.damage,
+}
 PLAIN_COMMANDS: dict[str, Callable[..., None]] = {"draw": tools.draw, "presets": presets}
 
 
@@ -109,6 +116,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
         try:
             arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
             AutonetCLI(arguments if arguments[0] in PLAIN_COMMANDS else with_configs_resolved(arguments))
-        except InputError as error:
-            message = str(error).rpartition("InputError: ")[2].strip()  # a loader's worker prefixes its traceback
+        except SIGTERMException:
+            print("Stopped. To continue, give the run's folder as --ckpt_path.", file=sys.stderr)
+            raise SystemExit(128 + signal.SIGTERM) from None  # Lightning would report success
+        except (ValueError, MisconfigurationException) as error:
+            cause: BaseException | None = error
+            while cause is not None and not isinstance(cause, InputError | MisconfigurationException):
+                cause = cause.__cause__  # the parser wraps what constructors raise
+            if cause is None:
+                raise
+            message = str(cause).rpartition("InputError: ")[2].strip()  # a loader's worker prefixes its traceback
             raise SystemExit(f"error: {message}") from None

@@ -3,7 +3,7 @@
 import math
 import random
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -18,8 +18,11 @@ from lightning_autonet.core.errors import InputError, require_at_least
 from lightning_autonet.core.files import read_json, write_json
 from lightning_autonet.core.seeding import seed_from
 from lightning_autonet.enas.architecture import Architecture
-from lightning_autonet.enas.mutations import mutate, swap_operation
+from lightning_autonet.enas.mutations import decisions_between, mutate, swap_operation
 from lightning_autonet.enas.search import ENASSearch
+from lightning_autonet.randwire.graphs import Wiring
+from lightning_autonet.randwire.module import RandWire, RandWireGenerator
+from lightning_autonet.randwire.network import Operation
 from lightning_autonet.report.figures import save_figure
 from lightning_autonet.report.study import Trial, plot_study, summarize_arms, table, verdict
 
@@ -35,12 +38,16 @@ class Study:
         random: ENAS: random architectures to retrain for each seed.
         mutations: ENAS: copies of each derived architecture to retrain with one choice changed.
         swaps: ENAS: operations to replace throughout each derived architecture, at equal size, as {old: new}.
+        generators: RandWire: random graph models to compare, in place of the job's own.
+        operations: RandWire: node operations to compare. Set the model's target_macs to give them equal cost.
     """
 
     seeds: int = 3
     random: int = 2
     mutations: int = 0
     swaps: dict[str, str] = field(default_factory=dict)
+    generators: list[Wiring] = field(default_factory=list)
+    operations: list[Operation] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         require_at_least(1, seeds=self.seeds)
@@ -56,9 +63,21 @@ def compare(job: Job, study: Study = Study(), ckpt_path: str | None = None) -> N
         ckpt_path: The folder of an interrupted study, to go on without repeating its finished runs.
     """
     model = job.model()
+    if not isinstance(model, RandWire) and (study.generators or study.operations):
+        raise InputError("study.generators and study.operations compare RandWire networks. Leave them out.")
+    if isinstance(model, RandWire):  # what would fail in a later run is refused before the first
+        for wiring in study.generators:
+            RandWireGenerator(wiring).graphs(model.layout)
+    if isinstance(model, ENASSearch):
+        for old, new in study.swaps.items():
+            decisions_between(model.space, old, new)
     if is_main_process():
         job.data().prepare_data()
-    folder = RunFolder.around(Path(ckpt_path)) if ckpt_path else RunFolder.create(job.config.trainer.default_root_dir, "compare")
+    folder = (
+        RunFolder.around(Path(ckpt_path))
+        if ckpt_path
+        else RunFolder.create(job.config.trainer.default_root_dir, "compare")
+    )
     if folder is None:
         raise InputError(f"{ckpt_path} is not the folder of a study. Give the folder that compare made.")
     job.save(folder, "study")
@@ -68,6 +87,8 @@ def compare(job: Job, study: Study = Study(), ckpt_path: str | None = None) -> N
         repeat = job.changed({"seed_everything": seed, "generator": {"seed": job.config.generator.seed + seed}})
         if isinstance(model, ENASSearch):
             _enas_arms(comparison, repeat, study)
+        elif isinstance(model, RandWire):
+            _randwire_arms(comparison, repeat, study)
         else:
             comparison.run(model.kind, repeat)
     if is_main_process():
@@ -115,6 +136,18 @@ def _enas_arms(comparison: _Comparison, job: Job, study: Study) -> None:
         comparison.run(f"{old} to {new}", job, swap_operation(derived, old, new))
 
 
+def _randwire_arms(comparison: _Comparison, job: Job, study: Study) -> None:
+    wirings = zip(study.generators, job.config.study.generators, strict=True)
+    for wiring, described in list(wirings) or [(job.make("generator").wiring, job.config.generator.wiring)]:
+        name = repr(wiring) if is_dataclass(wiring) else type(wiring).__name__
+        wired = job.changed({})
+        wired.config.generator.wiring = described
+        for operation in study.operations:
+            comparison.run(f"{name} {operation}", wired.changed({"model": {"init_args": {"operation": operation}}}))
+        if not study.operations:
+            comparison.run(name, wired)
+
+
 def _rank_correlations(trials: list[Trial], job: Job, metric: str) -> dict[str, Any]:
     """Kendall's tau between shared-weight and retrained scores, averaged over each kind of search's seeds."""
     validation, results = job.data().val_dataloader(), {}
@@ -149,7 +182,9 @@ def _conclude(comparison: _Comparison, job: Job, monitor: tuple[str, str]) -> No
         for other in dict.fromkeys(trial.arm for trial in trials if trial.arm != "enas"):
             results[f"verdict/{other}"] = verdict(trials, "enas", other, metric, mode)
             lines.append(results[f"verdict/{other}"])
-    write_csv(folder / "runs.csv", [{"arm": t.arm, "seed": t.seed, "folder": t.folder.name, **t.results} for t in trials])
+    write_csv(
+        folder / "runs.csv", [{"arm": t.arm, "seed": t.seed, "folder": t.folder.name, **t.results} for t in trials]
+    )
     save_figure(plot_study(trials, metric), folder / "comparison.svg")
     write_json(comparison.folder.results, results)
     print("\n".join([*lines, f"files: {folder}"]))

@@ -30,7 +30,9 @@ class RunFolder:
             try:
                 Path(root).expanduser().mkdir(parents=True, exist_ok=True)
             except OSError as error:
-                raise InputError(f"Cannot write to {root}: {error.strerror}. Set --trainer.default_root_dir.") from error
+                raise InputError(
+                    f"Cannot write to {root}: {error.strerror}. Set --trainer.default_root_dir."
+                ) from error
             with contextlib.suppress(FileExistsError):
                 (path := next(paths)).mkdir()
                 return cls(path)

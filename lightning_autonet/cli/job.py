@@ -24,28 +24,34 @@ from lightning_autonet.enas.search import ENASSearch
 from lightning_autonet.matching.module import MatchingNetwork
 from lightning_autonet.randwire.module import RandWire, RandWireGenerator
 
-MODULES: dict[str, type[AutonetModule]] = {cls.kind: cls for cls in (ENASSearch, ENASRetrain, RandWire, MatchingNetwork)}
-SECTIONS = ("seed_everything", "model", "data", "trainer", "generator", "retrain")
+MODULES: dict[str, type[AutonetModule]] = {
+    cls.kind: cls for cls in (ENASSearch, ENASRetrain, RandWire, MatchingNetwork)
+}
+SECTIONS = ("seed_everything", "init_from", "model", "data", "trainer")
+OWN_SECTIONS = {"RandWire": ["generator"], "ENASSearch": ["retrain"]}
 RETRAINING_DATA = ("batch_size", "augment", "window", "val_fraction")  # none of these can move the test split
 
 
 def load_module(path: str | Path, configured: AutonetModule | None = None) -> AutonetModule:
     """The module in a checkpoint. ``configured`` supplies a user's subclass, space or backbone."""
     header = header_of(read_checkpoint(path))
-    cls, own = MODULES[header["kind"]], {}
-    if configured is not None:
-        if configured.kind == cls.kind:
-            cls = type(configured)
-        elif (configured.kind, cls.kind) != ("ENASSearch", "ENASRetrain"):
-            raise InputError(f"{path} is of {cls.kind}, but the configuration is for {configured.kind}. Change one.")
-        own = {name: getattr(configured, name) for name in header["own_objects"] if name in configured.own_objects}
-    return cls.load_from_checkpoint(path, **own)
+    kind = header["kind"]
+    if configured is None:
+        if kind not in MODULES:
+            raise InputError(f"{path} is of {kind}, which is not built in. Give its configuration with --config.")
+        return MODULES[kind].load_from_checkpoint(path)
+    if kind != configured.kind and (configured.kind, kind) != ("ENASSearch", "ENASRetrain"):
+        raise InputError(f"{path} is of {kind}, but the configuration is for {configured.kind}. Change one.")
+    own = {name: getattr(configured, name) for name in header["own_objects"] if name in configured.own_objects}
+    return (type(configured) if kind == configured.kind else ENASRetrain).load_from_checkpoint(path, **own)
 
 
 class Job:
     """Makes new objects on each call, except that data is read once and shared with the jobs made from this one."""
 
-    def __init__(self, parser: LightningArgumentParser, config: Namespace, loaded: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, parser: LightningArgumentParser, config: Namespace, loaded: dict[str, Any] | None = None
+    ) -> None:
         self.parser, self.config = parser, config
         self._loaded = {} if loaded is None else loaded
 
@@ -60,9 +66,7 @@ class Job:
     def save(self, folder: RunFolder, *more_sections: str) -> None:
         if is_main_process():
             everything = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
-            unused = {"generator", "retrain"} - {"generator" if self.kind == "RandWire" else ""}
-            unused -= {"retrain" if self.kind == "ENASSearch" else ""}
-            kept = {name: everything[name] for name in (*SECTIONS, *more_sections) if name not in unused}
+            kept = {name: everything[name] for name in (*SECTIONS, *OWN_SECTIONS.get(self.kind, ()), *more_sections)}
             write_text(folder.config, yaml.safe_dump(kept, sort_keys=False, allow_unicode=True))
 
     @property
@@ -80,12 +84,15 @@ class Job:
     def model(self, checkpoint: Path | None = None) -> AutonetModule:
         """From the checkpoint if there is one, since its weights fit no other settings."""
         if checkpoint is not None:
-            return load_module(checkpoint, self.model() if self.config.get("model") else None)
+            return load_module(checkpoint, self.make("model") if self.config.get("model") else None)
         job = self
-        if self.kind == "ENASSearch" and self.config.retrain.model.build_with:  # the budget counts the retrained network
+        if (
+            self.kind == "ENASSearch" and self.config.retrain.model.build_with
+        ):  # the budget counts the retrained network
             build_with = (self.config.model.init_args.get("build_with") or {}) | self.config.retrain.model.build_with
             job = self.changed({"model": {"init_args": {"build_with": build_with}}})
-        return job.make("model")
+        model = job.make("model")
+        return model.init_from(self.config.init_from) if self.config.init_from else model
 
     def retraining_model(self, architecture: Architecture) -> ENASRetrain:
         return ENASRetrain(architecture, **self.config.retrain.model)
@@ -121,7 +128,9 @@ class Job:
             callbacks.append(Checkpoints(folder, *model.monitor))
             loggers.insert(0, MetricsFile(folder.metrics))
         own_checkpoints = any(isinstance(callback, Checkpoint) for callback in callbacks)
-        return Trainer(**settings | {"callbacks": callbacks, "logger": loggers, "enable_checkpointing": own_checkpoints})
+        return Trainer(
+            **settings | {"callbacks": callbacks, "logger": loggers, "enable_checkpointing": own_checkpoints}
+        )
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -50,6 +50,9 @@ def add_job_arguments(parser: LightningArgumentParser) -> None:
     parser.add_lightning_class_args(Trainer, "trainer")
     parser.add_lightning_class_args(AutonetModule, "model", subclass_mode=True, required=False)
     parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True, required=False)
+    parser.add_argument(
+        "--init_from", type=str | None, help="Fine-tune: start from this checkpoint's weights and graphs."
+    )
     parser.add_class_arguments(RandWireGenerator, "generator")
     parser.add_argument(
         "--retrain.architecture", type=str | None, help="Skip the ENAS search, and retrain this file or published name."
@@ -91,7 +94,9 @@ def _config_file(name: str) -> str:
         return name
     preset = name.removeprefix("configs/").removesuffix(".yaml")
     if preset not in preset_files():
-        raise InputError(f"--config {name} is neither a file nor a preset. The presets are {', '.join(preset_files())}.")
+        raise InputError(
+            f"--config {name} is neither a file nor a preset. The presets are {', '.join(preset_files())}."
+        )
     return str(preset_files()[preset])
 
 

@@ -31,7 +31,9 @@ class Checkpoints(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.folder = trainer.strategy.broadcast(self.folder)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         if (batch_idx + 1) % BATCHES_BETWEEN_LOOKS == 0 and not trainer.is_last_batch:
             due = time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES
             if trainer.strategy.reduce_boolean_decision(due, all=False):

@@ -106,7 +106,9 @@ def _search(job: Job, search: ENASSearch, folder: RunFolder, checkpoint: Path | 
 def save_ranking(search: ENASSearch, path: Path) -> None:
     summary = {search.monitor[0]: search.ranking[0].final_score, "search/controller_updates": search.updates_done}
     candidates = [asdict(candidate) for candidate in search.ranking]
-    write_json(path, {"metric": search.task.metric, "summary": summary, "candidates": candidates, "history": search.history})
+    write_json(
+        path, {"metric": search.task.metric, "summary": summary, "candidates": candidates, "history": search.history}
+    )
 
 
 def summarize(results: Results, folder: RunFolder) -> str:

@@ -53,6 +53,7 @@ class AutonetModule(LightningModule):
         self.run_seed = fresh_seed()
         self.total_batches = math.inf
         self._tallies: dict[str, Tally] = {}
+        self._initial_state: dict[str, Tensor] | None = None
 
     # The network and its data
 
@@ -72,7 +73,9 @@ class AutonetModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         data = self._data_spec(stage)
-        if self.trained:
+        if self._initial_state is not None:
+            self._take_over(self._initial_state, data or self.spec)
+        elif self.trained:
             self.check_suits(data)
         else:
             self._take_spec(data or self.spec)
@@ -112,6 +115,30 @@ class AutonetModule(LightningModule):
         elif stated.mean and isinstance(getattr(self.network, "normalize", None), Normalize):
             self.network.normalize = Normalize(stated).to(self.device)
 
+    def init_from(self, checkpoint_path: str | Path) -> Self:
+        """Fine-tune: the next ``fit`` starts from this checkpoint's network, with a new head if the classes differ."""
+        checkpoint = read_checkpoint(checkpoint_path)
+        self._checked_header(checkpoint)
+        self._initial_state = checkpoint["state_dict"]
+        return self
+
+    def _take_over(self, state: dict[str, Tensor], data: DataSpec) -> None:
+        spec, structure = _decode(state["_extra_state"])
+        _check_channels(spec, data)
+        self.spec = replace(spec, num_classes=data.num_classes or spec.num_classes, names=data.names)
+        if spec.text and self.spec != spec:
+            raise InputError("The checkpoint has another vocabulary than this text. Train a new model on it.")
+        self.restore_structure(structure)
+        self.build()
+        fresh = self.network.state_dict()
+        new_head = {name: fresh[name] for name in fresh if "classifier." in name and self.spec != spec}
+        saved = {name.removeprefix("network."): state[name] for name in state if name.startswith("network.")}
+        try:
+            self.network.load_state_dict(saved | new_head)
+        except RuntimeError as error:
+            raise InputError("The checkpoint to start from has other layers. Use the settings of its run.") from error
+        self._initial_state = None
+
     def check_suits(self, data: DataSpec | None) -> None:
         if data is None:
             return
@@ -120,7 +147,7 @@ class AutonetModule(LightningModule):
             differing = sorted(set(data.names) ^ set(self.spec.names))[:5]
             raise InputError(
                 f"The model has {self.spec.num_classes} classes and the data {data.num_classes}, and they differ "
-                f"(for example in {differing}). Use the data that the model was trained on, or train a new model."
+                f"(for example in {differing}). Use the data that the model was trained on, or fine-tune it with init_from."
             )
 
     def cost(self) -> dict[str, int]:
@@ -162,7 +189,9 @@ class AutonetModule(LightningModule):
         if self.batches_done % 50 == 0 or self.trainer.is_last_batch:  # looking waits for the device, so look rarely
             diverged = self.trainer.strategy.reduce_boolean_decision(not loss.isfinite(), all=False)
             if diverged:
-                raise InputError(f"The loss is NaN or infinite at batch {self.batches_done}. Lower lr, and check the data.")
+                raise InputError(
+                    f"The loss is NaN or infinite at batch {self.batches_done}. Lower lr, and check the data."
+                )
 
     def tally(self, name: str, values: Tensor) -> None:
         """Add one value per example to a mean that is logged when the evaluation ends."""
@@ -203,13 +232,12 @@ class AutonetModule(LightningModule):
         return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
-        saved = json.loads(state.cpu().numpy().tobytes())
-        spec = DataSpec(**saved["spec"])
-        same_structure = saved["structure"] == json.loads(json.dumps(self.structure()))
+        spec, structure = _decode(state)
+        same_structure = structure == json.loads(json.dumps(self.structure()))
         same_layers = hasattr(self, "network") and spec.shape == self.spec.shape and same_structure
         self.spec = spec
         if not same_layers:
-            self.restore_structure(saved["structure"])
+            self.restore_structure(structure)
             self.build()
             self.to(self.device)
         if self._trainer is not None and self._trainer.state.status == "running":
@@ -262,6 +290,11 @@ class AutonetModule(LightningModule):
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"], strict=strict)
         return module.to(checkpoint["state_dict"]["_extra_state"].device)
+
+
+def _decode(extra_state: Tensor) -> tuple[DataSpec, dict[str, Any]]:
+    saved = json.loads(extra_state.cpu().numpy().tobytes())
+    return DataSpec(**saved["spec"]), saved["structure"]
 
 
 def _mark_as_trained(network: Any, *_: Any) -> None:

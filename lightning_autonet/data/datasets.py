@@ -35,9 +35,12 @@ def list_items(dataset: Any) -> list[tuple[tuple[Dataset, int], Any]]:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or not len(dataset):
         raise InputError("The dataset is empty or has no length. Give a map-style Dataset of (image, label) pairs.")
     targets = getattr(dataset, "targets", None)
-    if targets is None or len(targets) != len(dataset) or getattr(dataset, "target_transform", None):
-        targets = [dataset[index][1] for index in range(len(dataset))]
-    elif any(_plain(targets[index]) != _plain(dataset[index][1]) for index in _probes(len(dataset))):
+    if (
+        targets is None
+        or len(targets) != len(dataset)
+        or getattr(dataset, "target_transform", None)
+        or any(_plain(targets[index]) != _plain(dataset[index][1]) for index in _probes(len(dataset)))
+    ):
         targets = [dataset[index][1] for index in range(len(dataset))]
     labels = [_plain(target) for target in targets]
     # Separate ImageFolders number their classes separately, so only the names can be matched between them.

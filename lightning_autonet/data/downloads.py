@@ -19,5 +19,7 @@ def fetch(url: str, target: Path, md5: str) -> Path:
                 Path(scratch, target.name).replace(target)
         except (OSError, HTTPException, RuntimeError) as error:
             reason = "its checksum is wrong" if isinstance(error, RuntimeError) else error
-            raise InputError(f"Downloading {url} failed: {reason}. Fetch it by hand and save it as {target}.") from error
+            raise InputError(
+                f"Downloading {url} failed: {reason}. Fetch it by hand and save it as {target}."
+            ) from error
     return target

@@ -170,7 +170,9 @@ class EpisodicDataModule(BatchedDataModule):
         samplers, episodes = self.samplers(split), self.episode_counts[split]
         # Each setting has a batch for every rank, so that all ranks report the same metrics.
         count = min(episodes, max(math.ceil(episodes / EVALUATION_BATCH), rank_and_world_size()[1]))
-        return self.evaluation_loader(Batches(partial(_evaluation_batch, samplers, episodes, count), count * len(samplers)))
+        return self.evaluation_loader(
+            Batches(partial(_evaluation_batch, samplers, episodes, count), count * len(samplers))
+        )
 
 
 def _require_disjoint(splits: dict[str, ImageSet]) -> None:

@@ -25,7 +25,9 @@ def files_under(folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> lis
         real = os.path.realpath(parent)
         children[:] = [] if real in visited else sorted(child for child in children if not is_clutter(child))
         if real not in visited:  # links can form a loop
-            files += [f"{parent}{os.sep}{n}" for n in sorted(names) if n.lower().endswith(suffixes) and not is_clutter(n)]
+            files += [
+                f"{parent}{os.sep}{n}" for n in sorted(names) if n.lower().endswith(suffixes) and not is_clutter(n)
+            ]
         visited.add(real)
     return files
 

@@ -77,6 +77,8 @@ class ImageSet:
     def statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Each channel's mean and standard deviation, from a fixed sample if the set is large."""
         _, _, height, width = self.pixels.shape
-        sample = self.shuffled(0).examples(torch.arange(min(len(self), 1 + STATISTICS_SAMPLE_PIXELS // (height * width))))
+        sample = self.shuffled(0).examples(
+            torch.arange(min(len(self), 1 + STATISTICS_SAMPLE_PIXELS // (height * width)))
+        )
         std, mean = torch.std_mean(sample, dim=(0, 2, 3))
         return tuple(mean.tolist()), tuple(torch.where(std > 0, std, 1).tolist())

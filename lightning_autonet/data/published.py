@@ -41,9 +41,13 @@ def cifar10(root: Path) -> dict[str, list[tuple[Tensor, str]]]:
             extract_archive(source, root)
         parts = {"train": CIFAR10(root, train=True), "test": CIFAR10(root, train=False)}
     except (RuntimeError, EOFError, tarfile.TarError, zlib.error) as error:
-        raise InputError(f"CIFAR-10 in {root} is damaged. Delete {CIFAR10.base_folder} and {CIFAR10.filename}.") from error
+        raise InputError(
+            f"CIFAR-10 in {root} is damaged. Delete {CIFAR10.base_folder} and {CIFAR10.filename}."
+        ) from error
     return {
-        split: list(zip(torch.from_numpy(part.data).permute(0, 3, 1, 2), (part.classes[y] for y in part.targets), strict=True))
+        split: list(
+            zip(torch.from_numpy(part.data).permute(0, 3, 1, 2), (part.classes[y] for y in part.targets), strict=True)
+        )
         for split, part in parts.items()
     }
 
@@ -52,7 +56,11 @@ def omniglot(root: Path) -> list[tuple[tuple[str, bytes], str]]:
     """Every drawing of Omniglot (Lake, Salakhutdinov and Tenenbaum) as ((name, PNG), "alphabet/character")."""
     files: dict[str, bytes] = {}
     for part, md5 in OMNIGLOT_MD5.items():
-        places = [folder / name for folder in (root, root / "omniglot", root / "omniglot-py") for name in (f"{part}.zip", part)]
+        places = [
+            folder / name
+            for folder in (root, root / "omniglot", root / "omniglot-py")
+            for name in (f"{part}.zip", part)
+        ]
         source = next(filter(Path.exists, places), None) or fetch(f"{OMNIGLOT_URL}/{part}.zip", places[0], md5)
         if source.is_dir():
             files |= {Path(file).as_posix(): Path(file).read_bytes() for file in files_under(source)}

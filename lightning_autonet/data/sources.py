@@ -21,8 +21,6 @@ DOWNLOAD_FOLDER = Path("data")
 SIZE_SAMPLE = 64
 
 
-
-
 @dataclass(frozen=True)
 class ImageSource:
     dataset: SourceName | Dataset

@@ -34,7 +34,9 @@ PTB_FILES = {
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".tokens")
 SPLIT_BLOCKS = 200
 # Chinese and Japanese have no spaces, so each character is a token. \w alone would cut words at their vowel signs.
-_TOKEN = re.compile(r"<unk>|[\u3040-\u30ff\u3400-\u9fff]|(?:[^\W\u3040-\u9fff]|[\u0300-\u036f\u0900-\u0963\u0980-\u0e4e])+|\S")
+_TOKEN = re.compile(
+    r"<unk>|[\u3040-\u30ff\u3400-\u9fff]|(?:[^\W\u3040-\u9fff]|[\u0300-\u036f\u0900-\u0963\u0980-\u0e4e])+|\S"
+)
 EVALUATION_ROWS = 32
 
 
@@ -103,7 +105,9 @@ class TextDataModule(BatchedDataModule):
         if self.dataset == "pydoc":
             return {"train": tokenize(embedded.prose())}
         if self.dataset == "ptb":
-            return {split: [word for line in lines for word in (*line, END)] for split, lines in read_ptb(self.root).items()}
+            return {
+                split: [word for line in lines for word in (*line, END)] for split, lines in read_ptb(self.root).items()
+            }
         if self.dataset != "text" or self.root is None:
             raise InputError("No text was given. Set root, on the command line as --data.root FILE_OR_FOLDER.")
         return {
@@ -159,7 +163,9 @@ class TextDataModule(BatchedDataModule):
         return Batches(partial(_window, inputs, targets, self.window, windows, world_size), windows * world_size)
 
 
-def _window(inputs: Tensor, targets: Tensor, size: int, count: int, ranks: int, number: int) -> tuple[Tensor, Tensor, bool]:
+def _window(
+    inputs: Tensor, targets: Tensor, size: int, count: int, ranks: int, number: int
+) -> tuple[Tensor, Tensor, bool]:
     """Each rank keeps to its own rows, so that its state carries from one window to the next."""
     step, rank = divmod(number, ranks)
     start = step % count * size
@@ -176,7 +182,9 @@ def read_ptb(root: str | Path | None) -> dict[str, list[list[str]]]:
     """The sentences of Penn Treebank (Marcus et al., as prepared by Mikolov et al.), by split."""
     folder = Path(root or DOWNLOAD_FOLDER).expanduser()
     files = {split: fetch(f"{PTB_URL}/{name}", folder / name, md5) for split, (name, md5) in PTB_FILES.items()}
-    return {split: [line.split() for line in read_text(file).splitlines() if line.strip()] for split, file in files.items()}
+    return {
+        split: [line.split() for line in read_text(file).splitlines() if line.strip()] for split, file in files.items()
+    }
 
 
 def _list_texts(root: Path) -> dict[str, list[Path]]:

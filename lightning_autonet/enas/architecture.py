@@ -102,7 +102,9 @@ class Architecture:
             "found_at": {n: v for n, v in self._space.settings().items() if isinstance(v, bool | int | float | str)},
             "build_with": dict(self._build_with),
             "data": {"num_classes": classes, **image_sizes},
-            "choices": {name: list(value) if isinstance(value, tuple) else value for name, value in self._choices.items()},
+            "choices": {
+                name: list(value) if isinstance(value, tuple) else value for name, value in self._choices.items()
+            },
         }
 
     @classmethod

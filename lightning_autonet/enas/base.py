@@ -52,7 +52,9 @@ class ENASModule(AutonetModule):
         optimizer.zero_grad()
         self._dropped_steps += 1
         if self._dropped_steps >= min(MAX_DROPPED_STEPS, max(self.total_batches, 20)):
-            raise InputError(f"The last {self._dropped_steps} gradients were NaN or infinite. Lower lr, and check the data.")
+            raise InputError(
+                f"The last {self._dropped_steps} gradients were NaN or infinite. Lower lr, and check the data."
+            )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

@@ -9,6 +9,7 @@ from lightning_autonet.core.cost import count_parameters
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.enas.architecture import Architecture
 from lightning_autonet.enas.decisions import Choice
+from lightning_autonet.enas.spaces import SearchSpace
 from lightning_autonet.enas.spaces.layers import MAX_CHANNELS
 
 
@@ -19,11 +20,16 @@ def mutate(architecture: Architecture, rng: random.Random) -> Architecture:
     return architecture.with_choices(rng.choice(changes))
 
 
-def swap_operation(architecture: Architecture, old: str, new: str) -> Architecture:
-    """``new`` wherever there was ``old``, at the number of channels that keeps the parameter count nearest."""
-    offering = [d.name for d in architecture.space.decisions() if isinstance(d, Choice) and {old, new} <= set(d.options)]
+def decisions_between(space: SearchSpace, old: str, new: str) -> list[str]:
+    offering = [d.name for d in space.decisions() if isinstance(d, Choice) and {old, new} <= set(d.options)]
     if not offering:
         raise InputError(f"The space has no choice between {old!r} and {new!r}. Use the names in architecture.json.")
+    return offering
+
+
+def swap_operation(architecture: Architecture, old: str, new: str) -> Architecture:
+    """``new`` wherever there was ``old``, at the number of channels that keeps the parameter count nearest."""
+    offering = decisions_between(architecture.space, old, new)
     swapped = architecture.with_choices({name: new for name in offering if architecture.choices[name] == old})
     if "channels" not in architecture.space.settings():
         return swapped

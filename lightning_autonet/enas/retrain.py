@@ -68,7 +68,9 @@ class ENASRetrain(ENASModule, SupervisedModule):
         elif not isinstance(architecture, Architecture):
             architecture = Architecture.load(architecture, space)
         recipe = Recipe(optimizer, lr, weight_decay, schedule, lr_warmup, min_lr)
-        super().__init__(architecture.space, "val", recipe, max_grad_norm, num_classes or vocab_size, in_channels, image_size)
+        super().__init__(
+            architecture.space, "val", recipe, max_grad_norm, num_classes or vocab_size, in_channels, image_size
+        )
         require_between(0, 1, average_from=average_from, label_smoothing=label_smoothing)
         self.save_hyperparameters(ignore=["architecture", "space"])
         self.add_hyperparameters({"architecture": architecture.to_dict()})  # whole, since its file may go away

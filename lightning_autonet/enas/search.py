@@ -76,7 +76,7 @@ class ENASSearch(ENASModule):
         uniform_warmup: float = 0.3,
         children_per_step: int = 1,
         candidates: int = 50,
-        finalists: int = 5,
+        finalists: int = 10,
         build_with: dict[str, Any] | None = None,
         max_params: float | None = None,
         max_macs: float | None = None,
@@ -251,7 +251,9 @@ class ENASSearch(ENASModule):
     def derive(self, validation: Any = None, seed: int = 0) -> Architecture:
         """The best of ``candidates`` children within the budget. All of them are left in ``ranking``."""
         if not self.trained:
-            raise InputError("The search has not been trained, so its scores mean nothing. Fit it, or load a checkpoint.")
+            raise InputError(
+                "The search has not been trained, so its scores mean nothing. Fit it, or load a checkpoint."
+            )
         batches, budget = self._batches(validation), self.budget()
         rng = random.Random(seed_from(self.run_seed, "derive", seed))
         first_batch = [batches[rng.randrange(len(batches))]]

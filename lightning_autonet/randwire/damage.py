@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ class Damage:
     accuracy_lost: float
 
 
-def damage(network: RandWireNetwork, batches: Iterable[Sequence[Tensor]]) -> tuple[float, list[Damage]]:
+def measure_damage(network: RandWireNetwork, batches: Iterable[Sequence[Tensor]]) -> tuple[float, list[Damage]]:
     """The intact accuracy over ``(images, labels)`` batches, and the accuracy lost by each removal, with no retraining."""
     stages = network.stages
     removals: list[tuple[int, str, int, int | None, int, set[Edge]]] = []
@@ -47,3 +48,11 @@ def damage(network: RandWireNetwork, batches: Iterable[Sequence[Tensor]]) -> tup
     intact, *damaged = correct.tolist()
     rows = [Damage(*removal[:5], (intact - count) / seen) for removal, count in zip(removals, damaged, strict=True)]
     return intact / seen, rows
+
+
+def mean_by_degree(removals: Sequence[Damage]) -> dict[str, dict[int, float]]:
+    """For nodes and for edges, the mean accuracy lost at each degree."""
+    lost: dict[str, dict[int, list[float]]] = {"node": {}, "edge": {}}
+    for removal in sorted(removals, key=lambda removal: removal.degree):
+        lost[removal.kind].setdefault(removal.degree, []).append(removal.accuracy_lost)
+    return {kind: {degree: fmean(values) for degree, values in by_degree.items()} for kind, by_degree in lost.items()}

@@ -1,6 +1,6 @@
 """RandWire as a LightningModule, and the callback that wires it."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import networkx as nx
@@ -99,7 +99,10 @@ class RandWire(SupervisedModule):
         return self.layout.build(self.graphs or RandWireGenerator().graphs(self.layout), spec)
 
     def structure(self) -> dict[str, Any]:
-        return {"graphs": [asdict(graph) for graph in self.graphs]}
+        layers = {name: getattr(self.layout, name) for name in ("regime", "nodes", "operation")}
+        channels = self.network.channels if hasattr(self, "network") else self.layout.channels
+        return {"graphs": [asdict(graph) for graph in self.graphs], "layout": layers | {"channels": channels}}
 
     def restore_structure(self, structure: dict[str, Any]) -> None:
         self.graphs = [Graph(**graph) for graph in structure["graphs"]]
+        self.layout = replace(self.layout, target_macs=None, **structure["layout"])

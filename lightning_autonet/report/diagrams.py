@@ -28,7 +28,9 @@ def draw_module(module: AutonetModule) -> "Figure | None":
     if isinstance(module, RandWire):
         stages = {f"stage {number}": _stage(stage) for number, stage in enumerate(module.network.stages, start=1)}
         figure = _draw(stages, column_inches=0.5)
-        figure.supxlabel("Thicker edges have larger learned weights. Green nodes are sources, orange ones sinks.", size=9)
+        figure.supxlabel(
+            "Thicker edges have larger learned weights. Green nodes are sources, orange ones sinks.", size=9
+        )
         return figure
     if isinstance(module, ENASSearch):
         return draw_architecture(module.architecture_of(module.likeliest()))
@@ -121,7 +123,9 @@ def _draw_graph(axes: "Axes", graph: nx.DiGraph, places: dict[Any, tuple[float, 
     for number, (source, target, width) in enumerate(graph.edges(data="width", default=1.0)):
         (x0, y0), (x1, y1) = places[source], places[target]
         side = (-1) ** number if x0 + x1 == 0 else 1 if x0 + x1 < 0 else -1
-        bend = 0 if y0 - y1 == 1 else side * min(0.45, 1.6 / (y0 - y1) ** 0.6) * (1 if x0 == x1 else 0.4)  # round the rows between
+        bend = (
+            0 if y0 - y1 == 1 else side * min(0.45, 1.6 / (y0 - y1) ** 0.6) * (1 if x0 == x1 else 0.4)
+        )  # round the rows between
         arrow = {"arrowstyle": "-|>", "connectionstyle": f"arc3,rad={bend}", "color": "#666666", "linewidth": width}
         ends = {"patchA": boxes[source], "patchB": boxes[target], "mutation_scale": 8}
         axes.annotate("", (x1, y1), (x0, y0), arrowprops=arrow | ends, zorder=1)

@@ -27,7 +27,9 @@ def write_report(
         figures["Candidates"] = plot_candidates(search["candidates"], search["metric"])
     if logged := [name for name in ("train/loss", model.monitor[0]) if any(name in row for row in metrics)]:
         figures["Training"] = plot_training(metrics, logged)
-    template = Environment(loader=PackageLoader("lightning_autonet.report", "."), autoescape=True).get_template("page.html")
+    template = Environment(loader=PackageLoader("lightning_autonet.report", "."), autoescape=True).get_template(
+        "page.html"
+    )
     page = template.render(
         title=model.kind,
         results={name: f"{value:,}" if isinstance(value, int) else f"{value:.4g}" for name, value in results.items()},

@@ -1,11 +1,14 @@
-"""Curves of a run and of its search."""
+"""Plots of a run, its search and its damage study."""
 
 from typing import TYPE_CHECKING, Any
 
+from lightning_autonet.randwire.damage import Damage, mean_by_degree
 from lightning_autonet.report.figures import literal, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+DEGREE_MEANS = {"node": "successors of the node", "edge": "inputs of the edge's target"}
 
 
 def plot_training(metrics: list[dict[str, Any]], names: list[str]) -> "Figure":
@@ -46,4 +49,17 @@ def plot_candidates(candidates: list[dict[str, Any]], metric: str) -> "Figure":
         axes.scatter([c["parameters"] for c in group], [c[score] for c in group], **look)  # type: ignore[arg-type]
     axes.set(xlabel="parameters when retrained", ylabel=f"{metric}, shared weights")
     axes.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure
+
+
+def plot_damage(removals: list[Damage]) -> "Figure":
+    figure = new_figure(8, 3)
+    for axes, (kind, means) in zip(figure.subplots(1, 2, sharey=True), mean_by_degree(removals).items(), strict=True):
+        own = [removal for removal in removals if removal.kind == kind]
+        axes.scatter([r.degree for r in own], [100 * r.accuracy_lost for r in own], color="#999999", s=12)
+        axes.plot(list(means), [100 * lost for lost in means.values()], marker="D", label="mean")
+        axes.set(
+            title=f"one {kind} removed", xlabel=DEGREE_MEANS[kind], xticks=list(means), ylabel="accuracy lost (points)"
+        )
+        axes.legend(fontsize=8)
     return figure

@@ -56,6 +56,8 @@ class SearchSpace(ABC):
             if name not in settings:
                 raise InputError(f"{type(self).__name__} has no setting {name!r}. It has: {', '.join(settings)}.")
             expected = {field.name: field.type for field in dataclasses.fields(self)}[name]  # type: ignore[arg-type]
-            if expected in (bool, int, float) and type(value) not in ((int, float) if expected is float else (expected,)):
+            if expected in (bool, int, float) and type(value) not in (
+                (int, float) if expected is float else (expected,)
+            ):
                 raise InputError(f"The setting {name} must be of type {expected.__name__}, but is {value!r}.")
         return dataclasses.replace(self, **changes) if changes else self  # type: ignore[type-var]

@@ -29,10 +29,12 @@ class FactorizedReduction(nn.Module):
 
     def __init__(self, in_channels: int, channels: int) -> None:
         super().__init__()
-        self.even = conv(in_channels, channels // 2, stride=2)
-        self.odd = conv(in_channels, channels - channels // 2, stride=2)
+        self.even = conv(in_channels, channels // 2)
+        self.odd = conv(in_channels, channels - channels // 2)
         self.bn = nn.BatchNorm2d(channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        shifted = F.pad(x, (0, 1, 0, 1))[:, :, 1:, 1:]
-        return self.bn(torch.cat([self.even(x), self.odd(shifted)], dim=1))
+        if x.shape[2] % 2 or x.shape[3] % 2:
+            x = F.pad(x, (0, x.shape[3] % 2, 0, x.shape[2] % 2))
+        # Sliced, not strided: on AVX2, torch's narrow channels-last 1×1 convolution corrupts memory at stride 2.
+        return self.bn(torch.cat([self.even(x[:, :, ::2, ::2]), self.odd(x[:, :, 1::2, 1::2])], dim=1))

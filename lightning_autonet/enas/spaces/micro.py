@@ -154,7 +154,9 @@ class SharedCell(nn.Module):
 class FixedCell(nn.Module):
     """One cell for retraining. In a reduction cell, the operations on the two inputs have stride 2."""
 
-    def __init__(self, cell: Cell, widths: tuple[int, int], channels: int, reduces: bool, after_reduction: bool) -> None:
+    def __init__(
+        self, cell: Cell, widths: tuple[int, int], channels: int, reduces: bool, after_reduction: bool
+    ) -> None:
         super().__init__()
         self.cell, self.loose = cell, loose_ends(cell)
         self.older = adapter(widths[0], channels, halve=after_reduction)
@@ -219,7 +221,9 @@ class MicroNetwork(nn.Module):
                 cell = SharedCell(space.nodes, widths, channels, reduces)
                 widths = (channels if reduces else widths[1], channels)
             else:
-                cell = FixedCell(space.cell(choices, CELLS[reduces]), widths, channels, reduces, index - 1 in self.reductions)
+                cell = FixedCell(
+                    space.cell(choices, CELLS[reduces]), widths, channels, reduces, index - 1 in self.reductions
+                )
                 widths = (widths[1], cell.out_channels)
                 if space.auxiliary and index == self.reductions[1] + 1:
                     self.auxiliary = AuxiliaryHead(cell.out_channels, spec.num_classes)

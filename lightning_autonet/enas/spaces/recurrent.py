@@ -61,7 +61,10 @@ class RecurrentSpace(SearchSpace):
         for node in range(self.nodes):
             name, earlier = f"node{node}.input", tuple(f"node{before}.input" for before in range(node))
             prior = tuple(-((node - before) ** 2) / 6 for before in range(node)) if self.favour_chains else ()
-            steps += [Link(name, earlier, prior) if node else Anchor(name), Choice(f"node{node}.op", tuple(ACTIVATIONS))]
+            steps += [
+                Link(name, earlier, prior) if node else Anchor(name),
+                Choice(f"node{node}.op", tuple(ACTIVATIONS)),
+            ]
         return steps
 
     def cell(self, choices: Choices) -> Cell:

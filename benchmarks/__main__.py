@@ -1,0 +1,76 @@
+"""Runs one benchmark and writes its rows, with the hardware and versions behind them."""
+
+import argparse
+import contextlib
+import os
+import platform
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import controller, language, search, wiring
+from lightning_autonet.core.files import read_json, write_json
+
+Part = Callable[[Path, Path], list[dict[str, Any]]]  # of the data folder and a working folder
+BENCHMARKS: dict[str, dict[str, Part]] = {
+    "controller": {"nas-bench-macro": controller.run},
+    "search": {"cifar10": search.run},
+    "accuracy": {
+        "enas-pydoc": language.pydoc,
+        "enas-ptb": language.treebank,
+        "randwire-cifar10": wiring.cifar10,
+        "randwire-generators": wiring.generators,
+    },
+}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("name", choices=BENCHMARKS)
+    parser.add_argument("--data", type=Path, required=True, help="the folder of archives; see docs/results.md")
+    parser.add_argument("--out", type=Path, required=True, help="the JSON file to write; any plots go beside it")
+    parser.add_argument("--only", nargs="+", help="run only these parts, and keep the other rows of --out")
+    parser.add_argument("--work", type=Path, help="keep the runs here, so that an interrupted benchmark can go on")
+    options = parser.parse_args(arguments)
+    parts = BENCHMARKS[options.name]
+    if unknown := set(options.only or ()) - set(parts):
+        parser.error(f"{options.name} has no part {unknown.pop()}; it has {', '.join(parts)}")
+    if not options.data.is_dir():
+        parser.error(f"--data {options.data} is not a folder")
+
+    rows = []
+    with contextlib.nullcontext(options.work) if options.work else tempfile.TemporaryDirectory() as work:
+        for name in options.only or parts:
+            started = time.monotonic()
+            measured = parts[name](options.data, Path(work))
+            taken = {"threads": torch.get_num_threads(), "minutes": round((time.monotonic() - started) / 60, 1)}
+            rows += [row | taken for row in measured]
+        if Path(work, "plots").is_dir():
+            shutil.copytree(Path(work, "plots"), options.out.parent, dirs_exist_ok=True)
+    for row in rows:
+        print(f"{row['name']}: ours {row['ours']:.4g}, baseline {row['baseline']:.4g}")
+    earlier = read_json(options.out)["rows"] if options.only and options.out.exists() else []
+    write_json(
+        options.out,
+        {
+            "hardware": {
+                "machine": platform.machine(),
+                "cores": os.cpu_count(),
+                "vector_instructions": torch.backends.cpu.get_cpu_capability(),
+                "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+            },
+            "versions": {"python": platform.python_version()}
+            | {name: version(name) for name in ("lightning-autonet", "torch", "lightning")},
+            "rows": list({row["name"]: row for row in earlier + rows}.values()),
+        },
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+"""What the training benchmarks share: their data, and running the real command line."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from lightning_autonet.cli import main
+from lightning_autonet.core.files import read_json, replacing
+
+
+def unpacked(archive: Path, work: Path) -> Path:
+    folder = work / archive.name.split(".")[0]
+    if not folder.exists():
+        with replacing(folder) as partial:
+            shutil.unpack_archive(archive, partial, filter="data")
+    return folder
+
+
+def command(name: str, root: Path, *arguments: object) -> tuple[Path, dict[str, Any]]:
+    """Run a command under ``root``, or go on with the one there, and return its folder and results."""
+    folder = next(root.glob("*/config.yaml"), None)
+    if folder is None or not folder.with_name("results.json").exists():
+        resume = ["--ckpt_path", folder.parent] if folder else []
+        quiet = ["--trainer.default_root_dir", root, "--trainer.enable_progress_bar", "false"]
+        main([str(argument) for argument in (name, *arguments, *quiet, *resume)])
+    [results] = root.glob("*/results.json")
+    return results.parent, read_json(results)

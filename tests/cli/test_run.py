@@ -1,0 +1,228 @@
+import csv
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from lightning import Callback
+
+import lightning_autonet as autonet
+from lightning_autonet.cli.presets import preset_files
+from tests.helpers import BRIEF, BRIEF_ENAS, ROOT, assert_same_state, cli, results_of, write_classes, write_text
+
+COMMAND = [sys.executable, "-m", "lightning_autonet"]
+SMALL_RANDWIRE = "--config randwire/digits --model.channels 4 --model.nodes 5 --trainer.check_val_every_n_epoch 1"
+SMALL_ENAS = "--config enas/digits --model.space.layers 1 --model.space.nodes 1"
+
+
+def weights(path):
+    return torch.load(path)["state_dict"]
+
+
+def files_in(folder):
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("preset", [name for name in preset_files() if "paper-controller" not in name])
+def test_every_preset_runs(preset):
+    options = f"run --config {preset} {BRIEF_ENAS if preset.startswith('enas') else BRIEF}"
+    if "ptb" in preset or "text" in preset:
+        for split in ("train", "valid", "test"):
+            write_text(f"ptb.{split}.txt", lines=700 if split == "train" else 20)
+        options += " --data.root . --retrain.model.build_with.hidden_size 8"
+    elif "omniglot" in preset:
+        for part, alphabet in [("background", "Greek"), ("background", "Hebrew"), ("evaluation", "Keble")]:
+            write_classes(f"set/images_{part}/{alphabet}", [f"character{n:02}" for n in range(16)])
+        options += " --data.root set"
+    elif preset.split("/")[1] not in ("digits", "glyphs", "pydoc"):
+        for split in ("train", "val", "test"):
+            write_classes(f"set/{split}", "abcdefg", each=3)
+        options += " --data.root set"
+    if "imagenet" in preset:
+        options += " --model.channels 4 --data.image_size 64 --data.num_workers 0"
+    if "cifar10" in preset:
+        options += " --retrain.model.build_with.channels 4" if preset.startswith("enas") else " --model.channels 4"
+    results = results_of(cli(options))
+    assert results["parameters"] > 0
+    assert 0 <= results["test/accuracy"] <= 1 if "test/accuracy" in results else results["test/perplexity"] > 1
+
+
+def test_a_default_run_prints_its_summary_and_no_warning():
+    arguments = ["run", "--config", "randwire/digits", "--trainer.max_epochs", "1"]
+    done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, check=True)
+    assert not re.search(r"warn|\.py:\d+|Tip:", done.stdout + done.stderr, re.IGNORECASE)
+    assert "Epoch" in done.stdout + done.stderr
+    assert [line.split(":")[0] for line in done.stdout.splitlines()[-4:]] == ["test/accuracy", "size", "time", "files"]
+
+
+def test_an_enas_run_fills_its_folder_and_other_commands_read_it(capsys):
+    folder = cli(f"run {SMALL_ENAS} --config enas/paper-controller {BRIEF_ENAS}")
+    assert files_in(folder) == {
+        *("config.yaml", "metrics.csv", "results.json", "report.html", "architecture.json"),
+        *("checkpoints/last.ckpt", "checkpoints/best.ckpt", "search/metrics.csv", "search/ranking.json"),
+        *("search/checkpoints/last.ckpt", "search/checkpoints/best.ckpt"),
+    }
+    results = results_of(folder)
+    assert {"test/accuracy", "test/accuracy_ci95", "search/accuracy", "parameters", "macs"} <= results.keys()
+    model = autonet.ENASRetrain.load_from_checkpoint(folder / "checkpoints/best.ckpt")
+    assert model.architecture == autonet.Architecture.load(folder / "architecture.json")
+    model.architecture.build().load_state_dict(model.network.state_dict())
+    images, labels = map(torch.cat, zip(*autonet.ImageDataModule("digits").test_dataloader(), strict=True))
+    assert float((model.eval()(images).argmax(1) == labels).float().mean()) == pytest.approx(results["test/accuracy"])
+    search = autonet.ENASSearch.load_from_checkpoint(folder / "search/checkpoints/last.ckpt")
+    assert search.controller.lstm.hidden_size == 100
+
+    capsys.readouterr()
+    cli(f"test --ckpt_path {folder}/checkpoints/best.ckpt")
+    assert str(results["test/accuracy"])[:6] in capsys.readouterr().out
+    cli(f"derive --ckpt_path {folder}/search/checkpoints/last.ckpt")
+    assert autonet.Architecture.load("derived.json") == model.architecture
+    with pytest.raises(SystemExit, match="needs a checkpoint of ENASSearch"):
+        cli(f"derive --ckpt_path {folder}/checkpoints/last.ckpt")
+
+
+def test_config_yaml_repeats_the_run_in_a_new_folder():
+    first = cli(
+        f"run {SMALL_RANDWIRE} {BRIEF} --generator.wiring ErdosRenyi --generator.wiring.p 0.6 --generator.seed 3"
+    )
+    second = cli(f"run --config {first}/config.yaml")
+    assert first != second
+    assert_same_state(*(weights(folder / "checkpoints/best.ckpt") for folder in (first, second)))
+    model = autonet.RandWire.load_from_checkpoint(second / "checkpoints/best.ckpt")
+    assert model.graphs == autonet.RandWireGenerator(autonet.ErdosRenyi(0.6), seed=3).graphs(model.layout)
+
+
+def test_the_best_checkpoint_is_the_one_tested():
+    folder = cli(f"run {SMALL_RANDWIRE} {BRIEF} --trainer.max_epochs 6 --trainer.callbacks tests.cli.test_run.Ruin")
+    with (folder / "metrics.csv").open() as file:
+        scores = [float(row["val/accuracy"]) for row in csv.DictReader(file) if row["val/accuracy"]]
+    assert results_of(folder)["val/accuracy"] == max(scores) > scores[-1]
+    assert results_of(folder)["test/loss"] < 10
+
+
+class Ruin(Callback):
+    def on_validation_start(self, trainer, module):
+        if trainer.current_epoch == 5:
+            module.network.classifier.bias.data[0] = 1000
+
+
+def test_without_validation_data_the_last_model_is_the_best():
+    folder = cli(f"run {SMALL_RANDWIRE} {BRIEF} --trainer.max_epochs 2 --data.val_fraction 0")
+    assert_same_state(weights(folder / "checkpoints/best.ckpt"), weights(folder / "checkpoints/last.ckpt"))
+
+
+class Crash(Callback):
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 1 and Path(f"crash-{module.kind}").exists():
+            raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("stage", ["ENASSearch", "ENASRetrain"])
+def test_an_interrupted_enas_run_continues_in_its_stage_and_folder(stage):
+    crash = "--trainer.callbacks tests.cli.test_run.Crash --retrain.trainer.callbacks tests.cli.test_run.Crash"
+    command = f"run {SMALL_ENAS} {BRIEF_ENAS} --trainer.max_epochs 2 --retrain.trainer.max_epochs 2 {crash}"
+    unbroken = cli(command)
+    Path(f"crash-{stage}").touch()
+    with pytest.raises(ZeroDivisionError):
+        cli(command)
+    Path(f"crash-{stage}").unlink()
+    [broken] = set(Path("runs").iterdir()) - {unbroken}
+    with pytest.raises(SystemExit, match="If you trust it"):
+        cli(f"run --ckpt_path {broken}")
+    cli(f"{command} --ckpt_path {broken}/search/checkpoints/last.ckpt")
+    assert len(list(Path("runs").iterdir())) == 2
+    assert_same_state(*(weights(folder / "checkpoints/last.ckpt") for folder in (unbroken, broken)))
+    assert (broken / "metrics.csv").read_text() == (unbroken / "metrics.csv").read_text()
+
+
+def test_sigterm_saves_a_checkpoint_that_continues_exactly():
+    command = f"run {SMALL_RANDWIRE} --trainer.max_epochs 4 --trainer.enable_progress_bar false"
+    process = subprocess.Popen([*COMMAND, *command.split()], env=os.environ | {"OMP_NUM_THREADS": "1"})
+    while not list(Path().glob("runs/*/metrics.csv")):
+        assert process.poll() is None
+        time.sleep(0.01)
+    process.send_signal(signal.SIGTERM)
+    assert process.wait() != 0
+    [stopped] = Path("runs").iterdir()
+    assert not (stopped / "results.json").exists()
+    cli(f"run --ckpt_path {stopped}/checkpoints/last.ckpt")
+    assert_same_state(*(weights(folder / "checkpoints/last.ckpt") for folder in (stopped, cli(command))))
+
+
+@pytest.mark.parametrize(
+    "job", [f"{SMALL_RANDWIRE} {BRIEF}", f"{SMALL_ENAS} {BRIEF_ENAS}", f"--config matching/glyphs {BRIEF}"]
+)
+def test_two_processes_share_one_folder_and_count_each_example_once(job, capsys):
+    two = "--trainer.accelerator cpu --trainer.devices 2"
+    subprocess.run([*COMMAND, "run", *job.split(), *two.split()], check=True, timeout=300)
+    [folder] = Path("runs").iterdir()
+    cli(f"test --ckpt_path {folder}/checkpoints/best.ckpt --trainer.devices 1")
+    alone = float(re.search(r"test/accuracy\W+(0\.\d+)", capsys.readouterr().out)[1])
+    assert alone == pytest.approx(results_of(folder)["test/accuracy"], abs=1e-5)
+
+
+def test_lightnings_own_commands_work(capsys):
+    folder = cli(f"fit {SMALL_RANDWIRE} {BRIEF}")
+    shutil.copy(folder / "checkpoints/last.ckpt", "moved.ckpt")
+    cli("validate --config randwire/digits --ckpt_path moved.ckpt")
+    assert "val/accuracy" in capsys.readouterr().out
+    cli("predict --config randwire/digits --ckpt_path moved.ckpt")
+    capsys.readouterr()
+    with pytest.raises(SystemExit):
+        cli("fit --config=randwire/digits --model.lr 0.5 --print_config")
+    assert yaml.safe_load(capsys.readouterr().out)["model"]["init_args"]["lr"] == 0.5
+    with pytest.raises(SystemExit, match="is of RandWire, but the configuration is for MatchingNetwork"):
+        cli("test --config matching/glyphs --ckpt_path moved.ckpt")
+
+
+def test_a_config_saved_on_windows_works():
+    Path("mine.yaml").write_text((ROOT / "configs/randwire/digits.yaml").read_text(), "utf-8-sig", newline="\r\n")
+    assert results_of(cli(f"run --config mine.yaml {BRIEF}"))["parameters"] > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("", "No model was given"),
+        ("--config enas/digit", "neither a file nor a preset"),
+        ("--config enas/folder", "--data.root DIR"),
+        ("--config enas/digits --data.root .", "use a folder preset"),
+        ("--config enas/digits --model.space.layers 0", "layers must be between"),
+        ("--config enas/digits --retrain.model.build_with.width 3", "no setting 'width'"),
+        ("--config enas/digits --retrain.model.lr -1", "lr must be at least 0"),
+        ("--config enas/digits --retrain.data.split_seed 1", "but not split_seed"),
+        ("--config enas/digits --model.max_params 10", "smallest network"),
+        ("--config enas/digits --trainer.gradient_clip_val 1", "Remove `Trainer(gradient_clip_val"),
+        ("--config randwire/digits --generator.wiring.k 3", "even k"),
+        ("--config randwire/digits --model.chanels 3", "chanels"),
+        ("--config randwire/digits --ckpt_path none.ckpt", "Cannot read the checkpoint"),
+    ],
+)
+def test_bad_options_get_one_message_before_any_training(options, message, capsys):
+    with pytest.raises(SystemExit) as exit_info:
+        cli(f"run {options}")
+    assert exit_info.value.code
+    assert message in f"{exit_info.value} {capsys.readouterr().err}"
+    assert not list(Path().glob("runs/**/*.ckpt"))
+
+
+def test_presets_lists_a_line_each(capsys):
+    cli("presets")
+    lines = [line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines()]
+    assert [name for name, _ in lines] == list(preset_files())
+    assert all(summary.endswith(".") for _, summary in lines)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("preset", "least"), [("enas/digits", 0.97), ("randwire/digits", 0.97), ("matching/glyphs", 0.92)]
+)
+def test_the_embedded_presets_reach_their_accuracy(preset, least):
+    assert results_of(cli(f"run --config {preset}"))["test/accuracy"] >= least

@@ -1,0 +1,43 @@
+import functools
+import os
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)  # the tests themselves run in parallel
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test starts seeded, in an empty folder, and leaves no environment variable of Lightning's behind."""
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "AUTONET_TEST_DATA" not in os.environ:
+        pytest.skip("AUTONET_TEST_DATA does not name a folder with the real data sets")
+    return Path(os.environ["AUTONET_TEST_DATA"])
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """A folder, and the loopback URL that serves it."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    folder = tmp_path / "served"
+    folder.mkdir()
+    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=folder)) as http:
+        threading.Thread(target=http.serve_forever, daemon=True).start()
+        yield folder, f"http://127.0.0.1:{http.server_port}"
+        http.shutdown()
