@@ -47,9 +47,13 @@ def main(arguments: list[str] | None = None) -> None:
     rows = []
     with contextlib.nullcontext(options.work) if options.work else tempfile.TemporaryDirectory() as work:
         for name in options.only or parts:
-            started = time.monotonic()
+            started, computed = time.monotonic(), time.process_time()
             measured = parts[name](options.data, Path(work))
-            taken = {"threads": torch.get_num_threads(), "minutes": round((time.monotonic() - started) / 60, 1)}
+            taken = {
+                "threads": torch.get_num_threads(),
+                "minutes": round((time.monotonic() - started) / 60, 1),
+                "cpu_minutes": round((time.process_time() - computed) / 60, 1),
+            }
             rows += [row | taken for row in measured]
         if Path(work, "plots").is_dir():
             shutil.copytree(Path(work, "plots"), options.out.parent, dirs_exist_ok=True)

@@ -6,13 +6,17 @@ from lightning_autonet.data.augment import Augmentation
 from lightning_autonet.data.episodic import EpisodicDataModule
 from lightning_autonet.data.images import ImageDataModule
 from lightning_autonet.data.text import TextDataModule
+from lightning_autonet.deploy.classify import classify
+from lightning_autonet.deploy.export import export
 from lightning_autonet.enas.architecture import Architecture
+from lightning_autonet.enas.backbone import ENASBackbone
 from lightning_autonet.enas.controller import ControllerSettings
 from lightning_autonet.enas.decisions import Anchor, Choice, Link, Skips
 from lightning_autonet.enas.retrain import ENASRetrain
 from lightning_autonet.enas.search import ENASSearch
 from lightning_autonet.enas.spaces import MacroSpace, MicroSpace, RecurrentSpace, SearchSpace
 from lightning_autonet.matching.module import MatchingNetwork
+from lightning_autonet.randwire.backbone import RandWireBackbone
 from lightning_autonet.randwire.graphs import BarabasiAlbert, ErdosRenyi, WattsStrogatz, Wiring
 from lightning_autonet.randwire.module import RandWire, RandWireGenerator
 from lightning_autonet.randwire.network import build_randwire
@@ -25,6 +29,7 @@ __all__ = [
     "Choice",
     "ControllerSettings",
     "DataSpec",
+    "ENASBackbone",
     "ENASRetrain",
     "ENASSearch",
     "EpisodicDataModule",
@@ -37,6 +42,7 @@ __all__ = [
     "MicroSpace",
     "Normalize",
     "RandWire",
+    "RandWireBackbone",
     "RandWireGenerator",
     "RecurrentSpace",
     "SearchSpace",
@@ -45,4 +51,6 @@ __all__ = [
     "WattsStrogatz",
     "Wiring",
     "build_randwire",
+    "classify",
+    "export",
 ]

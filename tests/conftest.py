@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -19,6 +20,8 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     before = dict(os.environ)
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
+    os.environ.update({f"WANDB_{name}_DIR": str(tmp_path / "wandb-home") for name in ("CACHE", "CONFIG", "DATA")})
     yield
     os.environ.clear()
     os.environ.update(before)
@@ -29,6 +32,20 @@ def real_data():
     if "AUTONET_TEST_DATA" not in os.environ:
         pytest.skip("AUTONET_TEST_DATA does not name a folder with the real data sets")
     return Path(os.environ["AUTONET_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def treebank(real_data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("treebank")
+    shutil.unpack_archive(real_data / "ptb.tar.xz", folder, filter="data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def pretrained():
+    if "AUTONET_TEST_DOWNLOADS" not in os.environ:
+        pytest.skip("AUTONET_TEST_DOWNLOADS is not set, so no pretrained model is downloaded")
+    return "timm/resnet18.a1_in1k"
 
 
 @pytest.fixture

@@ -1,8 +1,11 @@
+import importlib
 import json
+import os
 from pathlib import Path
 from random import Random
 
 import numpy as np
+import pytest
 import torch
 from lightning import Trainer
 from PIL import Image
@@ -45,13 +48,29 @@ def write_text(path="book.txt", lines=150):
     return Path(path)
 
 
+def write_treebank(folder="ptb"):
+    """Each word has its own two neighbours, and comes in a few sentences."""
+    Path(folder).mkdir(exist_ok=True)
+    for split in ("train", "valid", "test"):
+        lines = [
+            f"w{(n + 7 * k) % 300} w{(n - 1) % 300} w{n} w{(n + 1) % 300} w{n}" for n in range(300) for k in range(4)
+        ]
+        Path(folder, f"ptb.{split}.txt").write_text("\n".join(lines + lines[:50]))
+    return Path(folder)
+
+
+def optional(package):
+    """A package that cannot be a declared dependency. Where CI is set, its absence is a failure."""
+    return importlib.import_module(package) if os.environ.get("CI") else pytest.importorskip(package)
+
+
 def small_job(name):
     """A tiny module of each kind, with dropout wherever it can have any, and data for it."""
     if name == "matching":
         data = autonet.EpisodicDataModule(
             patterns(12, 6), n_way=3, n_query=2, train_episodes=6, val_episodes=5, test_episodes=7, augment=SHIFT
         )
-        return autonet.MatchingNetwork(), data
+        return autonet.MatchingNetwork(full_context=True), data
     if name.endswith("text"):
         space = autonet.RecurrentSpace(nodes=3, hidden_size=8)
         data = autonet.TextDataModule(root=write_text(), batch_size=16, window=8)

@@ -178,7 +178,8 @@ def test_importing_changes_no_global_setting():
     script = """
 import warnings, torch, lightning, torchvision, networkx, scipy.stats
 def state():
-    return torch.get_rng_state().tolist(), torch.get_num_threads(), torch.get_float32_matmul_precision(), list(warnings.filters)
+    settings = torch.get_num_threads(), torch.get_float32_matmul_precision()
+    return torch.get_rng_state().tolist(), settings, list(warnings.filters)
 before = state()
 import lightning_autonet
 assert state() == before

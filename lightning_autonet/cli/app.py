@@ -12,11 +12,12 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from lightning_autonet.cli import run as running
-from lightning_autonet.cli import tools
+from lightning_autonet.cli import serving, tools
 from lightning_autonet.cli.compare import compare
 from lightning_autonet.cli.job import Job
-from lightning_autonet.cli.parser import Parser, add_job_arguments, with_configs_resolved
+from lightning_autonet.cli.parser import Parser, add_job_arguments, add_wandb_argument, with_configs_resolved
 from lightning_autonet.cli.presets import presets
+from lightning_autonet.cli.tracking import tracked
 from lightning_autonet.core.errors import InputError
 
 # Lightning's advice that does not apply to our loaders, and deprecations between our dependencies.
@@ -27,6 +28,7 @@ NOISE = (
     ".*Total length of .* is zero",
     ".*LeafSpec",
     ".*both args and command line arguments",
+    ".*There is a wandb run already in progress",
     ".*callbacks used to create the checkpoint need to be provided",
 )
 
@@ -42,13 +44,19 @@ def run(job: Job, ckpt_path: str | None = None) -> None:
     running.say(running.summarize(running.run(job, folder, checkpoint), folder))
 
 
-JOB_COMMANDS: dict[str, Callable[..., None]] = {
+Command = Callable[..., list[Path] | None]  # which may return the files that it wrote, for --wandb
+JOB_COMMANDS: dict[str, Command] = {
     "run": run,
     "compare": compare,
     "derive": tools.derive,
     "damage": tools.damage,
 }
-PLAIN_COMMANDS: dict[str, Callable[..., None]] = {"draw": tools.draw, "presets": presets}
+PLAIN_COMMANDS: dict[str, Command] = {
+    "classify": serving.classify,
+    "export": serving.export,
+    "draw": tools.draw,
+    "presets": presets,
+}
 
 
 class AutonetCLI(LightningCLI):
@@ -73,6 +81,8 @@ class AutonetCLI(LightningCLI):
             subparser = self.init_parser(description=summary)
             if name in JOB_COMMANDS:
                 self._add_arguments(subparser)
+            elif command is not presets:
+                add_wandb_argument(subparser)
             added = subparser.add_function_arguments(command, skip={"job"} if name in JOB_COMMANDS else set())
             self._subcommand_parsers[name] = subparser
             self._subcommand_method_arguments[name] = list({argument.split(".")[0] for argument in added})
@@ -92,24 +102,39 @@ class AutonetCLI(LightningCLI):
         config = self.config[subcommand]
         options = {name: config[name] for name in self._subcommand_method_arguments[subcommand]}
         if subcommand in PLAIN_COMMANDS:
-            return PLAIN_COMMANDS[subcommand](**options)
-        job = Job(self._subcommand_parsers[subcommand], config)
-        if subcommand in JOB_COMMANDS:
-            return JOB_COMMANDS[subcommand](job, **{name: job.make(name) for name in options})
-        if subcommand == "fit":
-            folder, checkpoint = running.open_run(job, options["ckpt_path"])
-            job.seed()
-            model = job.model(checkpoint)
-            running.fit(job.retraining() if model.kind != job.kind else job, model, folder, checkpoint)
-            return running.say(f"files: {folder.path}")
-        ckpt_path = options.pop("ckpt_path")
+            files, settings = PLAIN_COMMANDS[subcommand](**options), options
+        else:
+            job = Job(self._subcommand_parsers[subcommand], config)
+            if subcommand not in JOB_COMMANDS:
+                return _lightning_command(subcommand, job, **options)
+            files = JOB_COMMANDS[subcommand](job, **{name: job.make(name) for name in options})
+            settings = job.settings(*options) if files else {}
+        if files is not None:
+            with tracked(config.wandb, subcommand, settings) as tracker:
+                tracker.files(files)
+        return None
+
+
+def _lightning_command(name: str, job: Job, ckpt_path: str | None, **options: Any) -> None:
+    """fit, validate, test or predict."""
+    if name == "fit":
+        folder, checkpoint = running.open_run(job, ckpt_path)
+        job.seed()
+        model = job.model(checkpoint)
+        with job.tracked(name, folder) as tracker:
+            running.fit(job.retraining() if model.kind != job.kind else job, model, folder, checkpoint, tracker)
+            tracker.files(filter(Path.exists, (folder.best, folder.search.last)))
+        running.say(f"files: {folder.path}")
+    else:
         model = job.model(Path(ckpt_path) if ckpt_path else None)
-        return getattr(job.trainer(model), subcommand)(model, datamodule=job.data(), **options)
+        with job.tracked(name) as tracker:
+            getattr(job.trainer(model, tracker=tracker), name)(model, datamodule=job.data(), **options)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         for message in NOISE:
             warnings.filterwarnings("ignore", message)

@@ -187,4 +187,8 @@ def _conclude(comparison: _Comparison, job: Job, monitor: tuple[str, str]) -> No
     )
     save_figure(plot_study(trials, metric), folder / "comparison.svg")
     write_json(comparison.folder.results, results)
+    with job.tracked("compare", comparison.folder, "study") as tracker:
+        tracker.summary(results)
+        tracker.table("results", arms)
+        tracker.files([folder / "runs.csv", folder / "comparison.svg"])
     print("\n".join([*lines, f"files: {folder}"]))

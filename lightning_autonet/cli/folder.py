@@ -78,8 +78,22 @@ class RunFolder:
         return self.path / "search" / "ranking.json"
 
     @property
+    def classes(self) -> Path:
+        return self.path / "classes.json"
+
+    @property
+    def wandb_id(self) -> Path:
+        return self.path / "wandb-id.txt"
+
+    @property
     def search(self) -> "RunFolder":
         return RunFolder(self.path / "search")
+
+    def outermost(self) -> "RunFolder":
+        """The study or ENAS run that this is a part of, or else itself."""
+        parent = RunFolder(self.path.absolute().parent)
+        is_part = self.path.name == "search" or "-seed" in self.path.name
+        return parent.outermost() if is_part and parent.config.is_file() else self
 
     def latest_checkpoint(self) -> Path | None:
         """Where an interrupted run goes on from."""

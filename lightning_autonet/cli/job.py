@@ -1,6 +1,7 @@
 """A parsed configuration, and the objects that it describes."""
 
 import pydoc
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_autonet.cli.folder import RunFolder, is_main_process
 from lightning_autonet.cli.recording import Checkpoints, MetricsFile
+from lightning_autonet.cli.tracking import Tracker, tracked
 from lightning_autonet.core.checkpoints import header_of, read_checkpoint
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.files import write_text
@@ -43,7 +45,10 @@ def load_module(path: str | Path, configured: AutonetModule | None = None) -> Au
     if kind != configured.kind and (configured.kind, kind) != ("ENASSearch", "ENASRetrain"):
         raise InputError(f"{path} is of {kind}, but the configuration is for {configured.kind}. Change one.")
     own = {name: getattr(configured, name) for name in header["own_objects"] if name in configured.own_objects}
-    return (type(configured) if kind == configured.kind else ENASRetrain).load_from_checkpoint(path, **own)
+    if kind != configured.kind:
+        return ENASRetrain.load_from_checkpoint(path, **own)
+    free = {name: configured.hparams[name] for name in configured.evaluation_settings if name in configured.hparams}
+    return type(configured).load_from_checkpoint(path, **own, **free)
 
 
 class Job:
@@ -63,11 +68,23 @@ class Job:
         if self.config.seed_everything is not False:
             seed_everything(self.config.seed_everything, workers=True, verbose=False)
 
+    def settings(self, *more_sections: str) -> dict[str, Any]:
+        """The whole configuration, as plain values."""
+        everything = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        own = OWN_SECTIONS.get(self.kind, ()) if self.config.get("model") else ()
+        return {name: everything.get(name) for name in (*SECTIONS, *own, *more_sections)}
+
     def save(self, folder: RunFolder, *more_sections: str) -> None:
+        """Without --wandb, so that a copy of the file sends nothing anywhere."""
         if is_main_process():
-            everything = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
-            kept = {name: everything[name] for name in (*SECTIONS, *OWN_SECTIONS.get(self.kind, ()), *more_sections)}
-            write_text(folder.config, yaml.safe_dump(kept, sort_keys=False, allow_unicode=True))
+            write_text(
+                folder.config, yaml.safe_dump(self.settings(*more_sections), sort_keys=False, allow_unicode=True)
+            )
+
+    def tracked(
+        self, job_type: str, folder: RunFolder | None = None, *more_sections: str
+    ) -> AbstractContextManager[Tracker]:
+        return tracked(self.config.wandb, job_type, self.config.wandb and self.settings(*more_sections), folder)
 
     @property
     def kind(self) -> str:
@@ -86,9 +103,8 @@ class Job:
         if checkpoint is not None:
             return load_module(checkpoint, self.make("model") if self.config.get("model") else None)
         job = self
-        if (
-            self.kind == "ENASSearch" and self.config.retrain.model.build_with
-        ):  # the budget counts the retrained network
+        if self.kind == "ENASSearch" and self.config.retrain.model.build_with:
+            # The budget counts the network as it will be retrained.
             build_with = (self.config.model.init_args.get("build_with") or {}) | self.config.retrain.model.build_with
             job = self.changed({"model": {"init_args": {"build_with": build_with}}})
         model = job.make("model")
@@ -118,10 +134,10 @@ class Job:
             data.order_seed = fresh_seed()
         return data
 
-    def trainer(self, model: AutonetModule, folder: RunFolder | None = None) -> Trainer:
+    def trainer(self, model: AutonetModule, folder: RunFolder | None = None, tracker: Tracker = Tracker()) -> Trainer:
         """With a folder, the Trainer records into it, beside any loggers and callbacks of the user's."""
         settings = dict(self.make("trainer"))
-        callbacks, loggers = _as_list(settings["callbacks"]), _as_list(settings["logger"])
+        callbacks, loggers = _as_list(settings["callbacks"]), _as_list(settings["logger"]) + tracker.loggers()
         if isinstance(model, RandWire) and not any(isinstance(callback, RandWireGenerator) for callback in callbacks):
             callbacks.append(self.make("generator"))
         if folder is not None:

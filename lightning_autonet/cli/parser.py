@@ -45,6 +45,10 @@ class Parser(LightningArgumentParser):
         raise SystemExit(2)
 
 
+def add_wandb_argument(parser: LightningArgumentParser) -> None:
+    parser.add_argument("--wandb", type=str | None, metavar="PROJECT", help="Log to this Weights & Biases project.")
+
+
 def add_job_arguments(parser: LightningArgumentParser) -> None:
     """Every command that takes a job has all of these, so one file serves them all."""
     parser.add_lightning_class_args(Trainer, "trainer")
@@ -53,6 +57,7 @@ def add_job_arguments(parser: LightningArgumentParser) -> None:
     parser.add_argument(
         "--init_from", type=str | None, help="Fine-tune: start from this checkpoint's weights and graphs."
     )
+    add_wandb_argument(parser)
     parser.add_class_arguments(RandWireGenerator, "generator")
     parser.add_argument(
         "--retrain.architecture", type=str | None, help="Skip the ENAS search, and retrain this file or published name."

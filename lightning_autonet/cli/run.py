@@ -1,5 +1,6 @@
 """The whole job: for ENAS search and derive, then train, test and report."""
 
+import json
 import random
 import time
 from dataclasses import asdict
@@ -12,14 +13,16 @@ from lightning import LightningDataModule, Trainer
 from lightning_autonet.cli.folder import RunFolder, is_main_process
 from lightning_autonet.cli.job import Job
 from lightning_autonet.cli.recording import Checkpoints, read_metrics
+from lightning_autonet.cli.tracking import Tracker
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.files import read_json, write_json
 from lightning_autonet.core.module import AutonetModule
 from lightning_autonet.core.seeding import seed_from
+from lightning_autonet.data.episodic import EpisodicDataModule
 from lightning_autonet.enas.architecture import Architecture
 from lightning_autonet.enas.retrain import ENASRetrain
 from lightning_autonet.enas.search import ENASSearch
-from lightning_autonet.report.page import write_report
+from lightning_autonet.report.page import figures_of_run, write_report
 
 Results = dict[str, Any]
 
@@ -46,16 +49,20 @@ def open_run(job: Job, ckpt_path: str | None) -> tuple[RunFolder, Path | None]:
 
 
 def fit(
-    job: Job, model: AutonetModule, folder: RunFolder, checkpoint: Path | None
+    job: Job, model: AutonetModule, folder: RunFolder, checkpoint: Path | None, tracker: Tracker
 ) -> tuple[Trainer, LightningDataModule, RunFolder]:
     """Also returns the folder as the main process knows it."""
     is_search = isinstance(model, ENASSearch)
-    data, trainer = job.data(), job.trainer(model, folder.search if is_search else folder)
+    data, trainer = job.data(), job.trainer(model, folder.search if is_search else folder, tracker)
     trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
-    [recorded] = [callback.folder for callback in trainer.callbacks if isinstance(callback, Checkpoints)]  # type: ignore[attr-defined]
+    recorded = _recorder(trainer).folder
     if not trainer.strategy.broadcast(recorded.last.exists() or checkpoint is not None):
         raise InputError("Nothing was trained. Raise max_epochs, max_steps or limit_train_batches above 0.")
     return trainer, data, RunFolder(recorded.path.parent) if is_search else recorded
+
+
+def _recorder(trainer: Trainer) -> Checkpoints:
+    return next(c for c in trainer.callbacks if isinstance(c, Checkpoints))  # type: ignore[attr-defined]
 
 
 def run(job: Job, folder: RunFolder, checkpoint: Path | None, architecture: Architecture | None = None) -> Results:
@@ -78,28 +85,46 @@ def run(job: Job, folder: RunFolder, checkpoint: Path | None, architecture: Arch
         job = job.retraining()
 
     say("Retraining from fresh weights" if isinstance(model, ENASRetrain) else "Training")
-    trainer, data, folder = fit(job, model, folder, checkpoint)
+    with job.tracked("train", folder) as tracker:
+        trainer, data, folder = fit(job, model, folder, checkpoint, tracker)
+        results = _test(trainer, model, data, folder, checkpoint)
+        search = read_json(folder.ranking) if folder.ranking.exists() else None
+        results |= (search["summary"] if search else {}) | model.cost()
+        results["seconds"] = round(time.monotonic() - started, 1)
+        if is_main_process():
+            if isinstance(data, EpisodicDataModule):
+                write_json(folder.classes, data.class_names())
+            figures = figures_of_run(model, data, read_metrics(folder.metrics), search)
+            write_report(folder.report, model, results, figures)
+            tracker.summary(results)
+            tracker.table("results", [results])
+            tracker.figures(figures)
+            tracker.files(filter(Path.exists, (folder.architecture, folder.best)))
+            write_json(folder.results, results)  # last, because it marks the run as finished
+        trainer.strategy.barrier()
+    return results
+
+
+def _test(
+    trainer: Trainer, model: AutonetModule, data: LightningDataModule, folder: RunFolder, checkpoint: Path | None
+) -> Results:
     best = folder.best if trainer.strategy.broadcast(folder.best.exists()) else checkpoint
     results: Results = {}
     for scores in trainer.test(model, datamodule=data, ckpt_path=best, verbose=False):
         results |= scores
-    [best_score] = [c.best_score for c in trainer.callbacks if isinstance(c, Checkpoints)]  # type: ignore[attr-defined]
-    results |= {} if best_score is None else {model.monitor[0]: best_score}
-    search = read_json(folder.ranking) if folder.ranking.exists() else None
-    results |= (search["summary"] if search else {}) | model.cost() | {"seconds": round(time.monotonic() - started, 1)}
-    if is_main_process():
-        write_report(folder.report, model, results, read_metrics(folder.metrics), search)
-        write_json(folder.results, results)  # last, because it marks the run as finished
-    return results
+    best_score = _recorder(trainer).best_score
+    return results if best_score is None else results | {model.monitor[0]: best_score}
 
 
 def _search(job: Job, search: ENASSearch, folder: RunFolder, checkpoint: Path | None) -> tuple[Architecture, RunFolder]:
     say("Searching, with shared weights")
-    trainer, data, folder = fit(job, search, folder, checkpoint)
-    say(f"Deriving the best of {search.candidates} candidates")
-    architecture = search.to(trainer.strategy.root_device).derive(data.val_dataloader())
-    if is_main_process():
-        save_ranking(search, folder.ranking)
+    with job.tracked("search", folder.search) as tracker:
+        trainer, data, folder = fit(job, search, folder, checkpoint, tracker)
+        say(f"Deriving the best of {search.candidates} candidates")
+        architecture = search.to(trainer.strategy.root_device).derive(data.val_dataloader())
+        if is_main_process():
+            save_ranking(search, folder.ranking)
+            tracker.table("candidates", [asdict(c) | {"choices": json.dumps(c.choices)} for c in search.ranking])
     return search.architecture_of(trainer.strategy.broadcast(architecture.choices)), folder
 
 
@@ -117,7 +142,8 @@ def summarize(results: Results, folder: RunFolder) -> str:
         if name.startswith("test/accuracy") and "ci95" not in name:
             interval = results[name.replace("accuracy", "accuracy_ci95")]
             if name != "test/accuracy" or not any(other.startswith("test/accuracy/") for other in results):
-                lines.append(f"{name}: {value:.2%} ± {interval:.2%}")
+                pixels = results.get(name.replace("accuracy", "pixel_accuracy"))
+                lines.append(f"{name}: {value:.2%} ± {interval:.2%}{f' (raw pixels: {pixels:.2%})' if pixels else ''}")
         elif name == "test/perplexity":
             lines.append(f"{name}: {value:.1f}")
     minutes, seconds = divmod(round(results["seconds"]), 60)

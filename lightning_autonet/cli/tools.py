@@ -24,7 +24,7 @@ from lightning_autonet.report.plots import DEGREE_MEANS, plot_damage
 Module = TypeVar("Module", bound=AutonetModule)
 
 
-def draw(architecture: str | None = None, ckpt_path: str | None = None, output: str = "architecture.svg") -> None:
+def draw(architecture: str | None = None, ckpt_path: str | None = None, output: str = "architecture.svg") -> list[Path]:
     """Draw an ENAS architecture, or the wiring of a RandWire.
 
     Args:
@@ -41,11 +41,12 @@ def draw(architecture: str | None = None, ckpt_path: str | None = None, output: 
         raise InputError(f"{ckpt_path} has no wiring to draw. Give a checkpoint of ENAS or RandWire.")
     save_figure(figure, Path(output))
     print(f"Wrote {output}")
+    return [Path(output)]
 
 
 def derive(
     job: Job, ckpt_path: str, output: str = "derived.json", candidates: int | None = None, finalists: int | None = None
-) -> None:
+) -> list[Path]:
     """Derive an architecture from the checkpoint of an ENAS search.
 
     Args:
@@ -63,9 +64,10 @@ def derive(
     architecture.save(output)
     save_ranking(search, ranking)
     print(f"{search.monitor[0]}: {search.ranking[0].final_score:.4g} with shared weights\nWrote {output} and {ranking}")
+    return [Path(output), ranking]
 
 
-def damage(job: Job, ckpt_path: str, output: str = "damage.csv", max_batches: int | None = None) -> None:
+def damage(job: Job, ckpt_path: str, output: str = "damage.csv", max_batches: int | None = None) -> list[Path]:
     """Remove each node and edge of a trained RandWire in turn, and measure the validation accuracy lost.
 
     Args:
@@ -90,6 +92,7 @@ def damage(job: Job, ckpt_path: str, output: str = "damage.csv", max_batches: in
         print(f"{DEGREE_MEANS[kind]:<28}mean accuracy lost")
         print("\n".join(f"{degree:<28}{lost:.2%}" for degree, lost in means.items()))
     print(f"Wrote {output} and {plot}")
+    return [Path(output), plot]
 
 
 def _ready(job: Job, ckpt_path: str, wanted: type[Module]) -> tuple[Module, LightningDataModule]:

@@ -1,8 +1,20 @@
 """The error for input that the user can put right."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class InputError(ValueError):
     """Bad data, a bad file or a bad setting. The command line prints the message without a traceback."""
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """Around the import of an optional dependency."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(f"This needs {error.name}. In the project's folder, run: pip install '.[{extra}]'") from error
 
 
 def require_at_least(minimum: float, **values: float | None) -> None:

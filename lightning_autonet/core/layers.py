@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 def conv(in_channels: int, channels: int, kernel: int = 1, stride: int = 1, groups: int = 1) -> nn.Conv2d:
-    """A convolution without bias, He-initialised, whose output side is the input's divided by ``stride``, rounded up."""
+    """A convolution without bias, He-initialised, whose output side is the input's over ``stride``, rounded up."""
     layer = nn.Conv2d(in_channels, channels, kernel, stride, (kernel - 1) // 2, groups=groups, bias=False)
     nn.init.kaiming_normal_(layer.weight)
     return layer

@@ -28,7 +28,8 @@ class AutonetModule(LightningModule):
 
     kind: ClassVar[str]  # names the module in checkpoints; a user's subclass keeps its parent's
     monitor: tuple[str, str] = ("val/accuracy", "max")  # what makes a checkpoint the best one
-    needs_classes: ClassVar[bool] = True
+    evaluation_settings: ClassVar[tuple[str, ...]] = ()  # arguments that trained weights do not depend on
+    needs_classes = True
     network: nn.Module
 
     def __init__(
@@ -38,6 +39,7 @@ class AutonetModule(LightningModule):
         in_channels: int | None,
         image_size: ImageSize | None,
         text: bool = False,
+        compile: bool = False,
     ) -> None:
         super().__init__()
         require_at_least(2, num_classes=num_classes)
@@ -48,7 +50,7 @@ class AutonetModule(LightningModule):
         }
         self.stated_sizes: dict[str, Any] = {name: size for name, size in sizes.items() if size is not None}
         self.spec = DataSpec(text=text, **self.stated_sizes)
-        self.recipe = recipe
+        self.recipe, self.compiles = recipe, compile
         self.own_objects: list[str] = []  # constructor arguments that a checkpoint cannot hold
         self.run_seed = fresh_seed()
         self.total_batches = math.inf
@@ -65,6 +67,9 @@ class AutonetModule(LightningModule):
         if self.spec.num_classes or not self.needs_classes:
             self.network = self.build_network(self.spec)
             self.network.register_load_state_dict_post_hook(_mark_as_trained)
+
+    def compiled_parts(self) -> list[nn.Module]:
+        return [self.network]
 
     @property
     def trained(self) -> bool:
@@ -110,7 +115,7 @@ class AutonetModule(LightningModule):
             stated = replace(stated, mean=spec.mean * stated.in_channels, std=spec.std * stated.in_channels)
         resized = stated.shape != self.spec.shape
         self.spec = stated
-        if resized:
+        if resized or (not hasattr(self, "network") and not self.needs_classes):
             self.build()
         elif stated.mean and isinstance(getattr(self.network, "normalize", None), Normalize):
             self.network.normalize = Normalize(stated).to(self.device)
@@ -128,10 +133,12 @@ class AutonetModule(LightningModule):
         self.spec = replace(spec, num_classes=data.num_classes or spec.num_classes, names=data.names)
         if spec.text and self.spec != spec:
             raise InputError("The checkpoint has another vocabulary than this text. Train a new model on it.")
+        new_classes = self.spec != spec
+        self.spec = replace(self.spec, shown_size=data.shown_size, shown_share=data.shown_share)
         self.restore_structure(structure)
         self.build()
         fresh = self.network.state_dict()
-        new_head = {name: fresh[name] for name in fresh if "classifier." in name and self.spec != spec}
+        new_head = {name: fresh[name] for name in fresh if "classifier." in name and new_classes}
         saved = {name.removeprefix("network."): state[name] for name in state if name.startswith("network.")}
         try:
             self.network.load_state_dict(saved | new_head)
@@ -147,7 +154,7 @@ class AutonetModule(LightningModule):
             differing = sorted(set(data.names) ^ set(self.spec.names))[:5]
             raise InputError(
                 f"The model has {self.spec.num_classes} classes and the data {data.num_classes}, and they differ "
-                f"(for example in {differing}). Use the data that the model was trained on, or fine-tune it with init_from."
+                f"(for example in {differing}). Use the model's own data, or fine-tune it with init_from."
             )
 
     def cost(self) -> dict[str, int]:
@@ -157,6 +164,8 @@ class AutonetModule(LightningModule):
     # Training and evaluation
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
+        if not any(parameter.requires_grad for parameter in self.network.parameters()):
+            raise InputError("Every weight is frozen, so there is nothing to train. Unfreeze some, or only test.")
         optimizer, scheduler = self.recipe.build(self.network.parameters(), *self.planned_steps())
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
@@ -168,6 +177,8 @@ class AutonetModule(LightningModule):
 
     def on_train_start(self) -> None:
         _mark_as_trained(self.network)
+        for part in self.compiled_parts() if self.compiles else ():
+            part.compile()  # in place, so that the names in a checkpoint stay the same
         self.total_batches = self.planned_steps()[0] * self.trainer.accumulate_grad_batches
 
     @property
@@ -205,7 +216,7 @@ class AutonetModule(LightningModule):
             if name.endswith("perplexity"):  # tallied as the loss of each token
                 mean = mean.exp()
             self.log(name, mean, prog_bar=name == self.monitor[0], sync_dist=True)
-            if name.startswith("test/accuracy"):
+            if name.startswith("test/") and "accuracy" in name:
                 self.log(name.replace("accuracy", "accuracy_ci95"), interval, sync_dist=True)
         self._tallies = {}
 

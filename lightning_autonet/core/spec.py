@@ -6,9 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from lightning_autonet.core.errors import InputError, require_at_least
+from lightning_autonet.core.errors import InputError, require_between
 
 ImageSize = int | tuple[int, int]
+MAX_SIDE = 4096
+MAX_INPUT_CHANNELS = 1024
+MAX_CLASSES = 1_000_000
 
 
 def as_pair(size: int | Sequence[int]) -> tuple[int, int]:
@@ -30,13 +33,19 @@ class DataSpec:
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
     text: bool = False
+    # How the data framed its pictures, for framing new ones alike. The network may be laid out for another size.
+    shown_size: tuple[int, int] | None = None
+    shown_share: float = 1.0  # of the side that a centred crop keeps
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "image_size", as_pair(self.image_size))
+        object.__setattr__(self, "shown_size", self.shown_size and as_pair(self.shown_size))
         for field in ("names", "mean", "std"):  # JSON brings lists
             object.__setattr__(self, field, tuple(getattr(self, field)))
-        require_at_least(0, num_classes=self.num_classes)
-        require_at_least(1, in_channels=self.in_channels, image_size=min(self.image_size))
+        require_between(0, MAX_CLASSES, num_classes=self.num_classes)
+        require_between(1, MAX_INPUT_CHANNELS, in_channels=self.in_channels)
+        for side in self.image_size:
+            require_between(1, MAX_SIDE, image_size=side)
 
     @property
     def shape(self) -> tuple[int, int, tuple[int, int]]:

@@ -48,9 +48,9 @@ def glyphs() -> tuple[Tensor, list[str]]:
 
 def _draw(character: str, font: ImageFont.FreeTypeFont) -> np.ndarray:
     left, top, right, bottom = font.getbbox(character)
-    image = Image.new("L", (GLYPH_SIDE, GLYPH_SIDE))
+    image = Image.new("L", (GLYPH_SIDE, GLYPH_SIDE), "white")
     ImageDraw.Draw(image).text(
-        ((GLYPH_SIDE - left - right) // 2, (GLYPH_SIDE - top - bottom) // 2), character, 255, font
+        ((GLYPH_SIDE - left - right) // 2, (GLYPH_SIDE - top - bottom) // 2), character, "black", font
     )
     return np.asarray(image)
 

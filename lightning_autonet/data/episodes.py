@@ -20,6 +20,9 @@ class Pool(Protocol):
     @property
     def names(self) -> tuple[str, ...]: ...
 
+    @property
+    def in_memory(self) -> bool: ...
+
     def __len__(self) -> int: ...
 
     def examples(self, indices: Tensor) -> Tensor: ...
@@ -40,6 +43,21 @@ class Episodes:
     n_way: int
     is_main_setting: bool = True
     device: torch.device | None = None
+
+    @classmethod
+    def of(cls, pool: Pool, examples: Tensor, n_shot: int, noise: Tensor) -> "Episodes":
+        """From indices [episodes, ways, shots + queries]. ``noise`` [episodes, ways × shots] shuffles the support."""
+        labels = torch.arange(examples.shape[1])[:, None].expand_as(examples)
+        # Full-context embeddings read the support set in order, so its order must say nothing about the labels.
+        order = noise.argsort(1)
+        return cls(
+            pool,
+            support=examples[..., :n_shot].flatten(1).gather(1, order),
+            support_labels=labels[..., :n_shot].flatten(1).gather(1, order),
+            queries=examples[..., n_shot:].flatten(1),
+            query_labels=labels[..., n_shot:].flatten(1),
+            n_way=examples.shape[1],
+        )
 
     @property
     def setting(self) -> str:
@@ -88,17 +106,7 @@ class EpisodeSampler:
 
         places = _distinct(self.counts[chosen], pick_noise).gather(2, role_noise.argsort(2))
         examples = self.by_class[self.starts[chosen][..., None] + places]
-        labels = torch.arange(self.n_way)[:, None].expand_as(examples)
-        # Full-context embeddings read the support set in order, so its order must say nothing about the labels.
-        order = order_noise.flatten(1)[:, :shown].argsort(1)
-        return Episodes(
-            self.pool,
-            support=examples[..., : self.n_shot].flatten(1).gather(1, order),
-            support_labels=labels[..., : self.n_shot].flatten(1).gather(1, order),
-            queries=examples[..., self.n_shot :].flatten(1),
-            query_labels=labels[..., self.n_shot :].flatten(1),
-            n_way=self.n_way,
-        )
+        return Episodes.of(self.pool, examples, self.n_shot, order_noise.flatten(1)[:, :shown])
 
 
 def _distinct(counts: Tensor, noise: Tensor) -> Tensor:

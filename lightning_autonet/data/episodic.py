@@ -4,24 +4,27 @@ import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_autonet.core.errors import InputError, require_at_least, require_between
-from lightning_autonet.core.seeding import generator, seeded
+from lightning_autonet.core.seeding import seeded
 from lightning_autonet.core.spec import DataSpec, ImageSize
 from lightning_autonet.data.augment import Augmentation
 from lightning_autonet.data.batches import BatchedDataModule, Batches, rank_and_world_size
+from lightning_autonet.data.blanks import Blanks, treebank_blanks
+from lightning_autonet.data.classes import split_by_class, with_rotations
 from lightning_autonet.data.episodes import Episodes, EpisodeSampler
 from lightning_autonet.data.images import workers_for
-from lightning_autonet.data.imageset import ImageSet
-from lightning_autonet.data.published import vinyals_split
 from lightning_autonet.data.sources import ImageSource, SourceName
+from lightning_autonet.data.tasksets import TasksetSampler, is_taskset
 
 DEFAULT_WAYS = 5
 EVALUATION_BATCH = 50  # episodes
+Sampler = EpisodeSampler | TasksetSampler
 
 
 class EpisodicDataModule(BatchedDataModule):
@@ -30,7 +33,8 @@ class EpisodicDataModule(BatchedDataModule):
     A batch unpacks as ``support, support_labels, queries, query_labels``, each with the episode as its first axis.
 
     Args:
-        dataset: "folder" for the class folders in ``root``, the name of a known set, or a Dataset of (image, label).
+        dataset: "folder" for the class folders in ``root``, the name of a known set, a Dataset of (image, label),
+            or a learn2learn Taskset. "ptb" is the paper's one-shot language task.
         root: The folder to read. Downloads go here too, or to ./data if it is not given.
         val_dataset: Validation classes to go with a Dataset; otherwise they are split off.
         test_dataset: Test classes to go with a Dataset; otherwise they are split off.
@@ -59,7 +63,7 @@ class EpisodicDataModule(BatchedDataModule):
 
     def __init__(
         self,
-        dataset: SourceName | Dataset = "folder",
+        dataset: SourceName | Literal["ptb"] | Dataset = "folder",
         root: str | Path | None = None,
         *,
         val_dataset: Dataset | None = None,
@@ -93,6 +97,8 @@ class EpisodicDataModule(BatchedDataModule):
         require_at_least(1, episodes_per_batch=episodes_per_batch, train_episodes=train_episodes)
         require_at_least(1, val_episodes=val_episodes, test_episodes=test_episodes)
         require_between(0, 0.9, val_fraction=val_fraction, test_fraction=test_fraction)
+        if dataset == "ptb" and (rotations or augment != Augmentation()):
+            raise InputError("Sentences cannot be rotated or augmented. Leave out rotations and augment.")
         self.source = ImageSource(dataset, root, val_dataset, test_dataset, image_size, channels, max_memory_gb)
         self.n_way, self.n_shot, self.n_query = n_way, n_shot, n_query
         self.train_way, self.train_shot, self.train_query = train_way, train_shot or n_shot, train_query or n_query
@@ -103,57 +109,60 @@ class EpisodicDataModule(BatchedDataModule):
         self.fractions = {"test": test_fraction, "val": val_fraction}
         self.split_seed = split_seed
         self.num_workers = num_workers
-        self.splits: dict[str, ImageSet] = {}
+        self.splits: dict[str, Any] = {}  # pools, or Tasksets
 
     def load(self) -> DataSpec:
-        splits = self._split_by_class(self.source.load())
-        statistics = splits["train"].statistics()
-        self.splits = {split: _with_rotations(pool) if self.rotations else pool for split, pool in splits.items()}
+        if self.source.dataset == "ptb":
+            blanks, vocabulary = treebank_blanks(self.source.root, self.split_seed)
+            self.splits, spec = dict(blanks), DataSpec(len(vocabulary), names=vocabulary, text=True)
+        elif is_taskset(self.source.dataset):
+            given = {"train": self.source.dataset, "val": self.source.val_dataset, "test": self.source.test_dataset}
+            self.splits = {split: taskset for split, taskset in given.items() if taskset is not None}
+            if not all(map(is_taskset, self.splits.values())) or self.more_test_settings or self.rotations:
+                raise InputError("A Taskset makes its own episodes. Give Tasksets only, without settings or rotations.")
+            sampler = TasksetSampler(self.splits["train"], "statistics", self.train_shot, self.split_seed)
+            spec = sampler.draw(range(8)).pool.describe()  # type: ignore[attr-defined]
+        else:
+            splits = split_by_class(self.source, self.fractions, self.n_way or 2, self.split_seed)
+            self.splits = {split: with_rotations(pool) if self.rotations else pool for split, pool in splits.items()}
+            spec = splits["train"].describe()
         for split in self.splits:
-            self.samplers(split)  # refuses impossible episodes before any training is spent
-        _, channels, height, width = splits["train"].pixels.shape
-        return DataSpec(0, channels, (height, width), (), *statistics)
+            for sampler in self.samplers(split):
+                if isinstance(sampler, TasksetSampler):  # impossible episodes are refused before training is spent
+                    sampler.draw([0])
+        return spec
 
-    def _split_by_class(self, splits: dict[str, ImageSet]) -> dict[str, ImageSet]:
-        everything = splits["train"]
-        if self.source.dataset == "omniglot":
-            names = {split: [n for n in everything.names if vinyals_split(n) == split] for split in self.episode_counts}
-            return {split: everything.with_classes(names[split]) for split in names}
+    def class_names(self) -> dict[str, tuple[str, ...]]:
+        """The classes of each split."""
+        self.setup()
+        return {split: pool.names for split, pool in self.splits.items() if not is_taskset(pool)}
 
-        order = torch.randperm(len(everything.names), generator=generator(self.split_seed, "classes"))
-        training = [everything.names[label] for label in order.tolist()]
-        if isinstance(self.source.dataset, str):
-            # A folder split for ordinary classification has no unseen classes, so its train folder is split anew.
-            splits = {split: pool for split, pool in splits.items() if not set(pool.names) <= set(training)}
-        for split, fraction in self.fractions.items():
-            if split in splits or not fraction:
-                continue
-            count = max(round(fraction * len(order)), self.n_way or 2)
-            if len(training) - count < 2:
-                raise InputError(
-                    f"{len(order)} classes are too few to hold out {count} for the {split} split and train on two. "
-                    f"Add classes, lower n_way, or set {split}_fraction to 0."
-                )
-            splits[split], training = everything.with_classes(sorted(training[:count])), training[count:]
-        splits["train"] = everything.with_classes(sorted(training))
-        _require_disjoint(splits)
-        return splits
-
-    def samplers(self, split: str) -> list[EpisodeSampler]:
-        """One sampler for each setting that is run on ``split``."""
-        pool = self.splits[split]
+    def samplers(self, split: str) -> list[Sampler]:
+        """One for each setting that is run on ``split``."""
+        pool, training = self.splits[split], split == "train"
+        key = self.order_seed if training else self.split_seed
+        if is_taskset(pool):
+            return [TasksetSampler(pool, split, self.train_shot if training else self.n_shot, key)]
         n_way = self.n_way or max(2, min(DEFAULT_WAYS, *(len(pool.names) for pool in self.splits.values())))
-        if split == "train":
-            ways = self.train_way or n_way
-            return [EpisodeSampler(pool, split, ways, self.train_shot, self.train_query, self.order_seed)]
-        settings = dict.fromkeys([(n_way, self.n_shot), *(self.more_test_settings if split == "test" else [])])
-        return [EpisodeSampler(pool, split, ways, shots, self.n_query, self.split_seed) for ways, shots in settings]
+        if training:
+            settings = [(self.train_way or n_way, self.train_shot, self.train_query)]
+        else:
+            pairs = dict.fromkeys([(n_way, self.n_shot), *(self.more_test_settings if split == "test" else [])])
+            settings = [(ways, shots, self.n_query) for ways, shots in pairs]
+        return [
+            EpisodeSampler(
+                pool.with_at_least(shots + queries) if isinstance(pool, Blanks) else pool,
+                *(split, ways, shots, queries, key),
+            )
+            for ways, shots, queries in settings
+        ]
 
     def train_dataloader(self) -> DataLoader:
-        mean = torch.tensor(self.spec.mean)
-        make = partial(_training_batch, self.samplers("train")[0], self.episodes_per_batch, self.augment, mean)
+        mean, [sampler] = torch.tensor(self.spec.mean), self.samplers("train")
+        make = partial(_training_batch, sampler, self.episodes_per_batch, self.augment, mean)
         count = math.ceil(self.episode_counts["train"] / self.episodes_per_batch)
-        return self.training_loader(Batches(make, count), workers_for(self.splits["train"], self.num_workers))
+        in_memory = isinstance(sampler, EpisodeSampler) and sampler.pool.in_memory
+        return self.training_loader(Batches(make, count), workers_for(in_memory, self.num_workers))
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
         return self._loader("val")
@@ -175,29 +184,8 @@ class EpisodicDataModule(BatchedDataModule):
         )
 
 
-def _require_disjoint(splits: dict[str, ImageSet]) -> None:
-    split_of: dict[str, str] = {}
-    for split, pool in splits.items():
-        for name in pool.names:
-            if split_of.setdefault(name, split) != split:
-                raise InputError(
-                    f"Class {name!r} is in both the {split_of[name]} and the {split} split, but few-shot evaluation "
-                    "needs unseen classes. Keep each class in one split, or give the training data alone."
-                )
-
-
-def _with_rotations(pool: ImageSet) -> ImageSet:
-    _, _, height, width = pool.pixels.shape
-    if height != width or not pool.in_memory:
-        raise InputError("rotations needs square images that fit in memory. Set image_size to one small number.")
-    pixels = torch.cat([pool.pixels[pool.rows].rot90(turns, (2, 3)) for turns in range(4)])
-    labels = torch.cat([pool.labels + turns * len(pool.names) for turns in range(4)])
-    names = tuple(f"{name}/rot{90 * turns:03}" for turns in range(4) for name in pool.names)
-    return replace(pool, pixels=pixels, rows=torch.arange(len(labels)), labels=labels, names=names)
-
-
 def _training_batch(
-    sampler: EpisodeSampler, size: int, augment: Augmentation, mean: Tensor, number: int
+    sampler: Sampler, size: int, augment: Augmentation, mean: Tensor, number: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     with seeded(*sampler.key, "batch", number):
         support, support_labels, queries, query_labels = sampler.draw(range(number * size, (number + 1) * size))
@@ -205,7 +193,7 @@ def _training_batch(
     return support, support_labels, queries, query_labels
 
 
-def _evaluation_batch(samplers: list[EpisodeSampler], episodes: int, count: int, number: int) -> Episodes:
+def _evaluation_batch(samplers: list[Sampler], episodes: int, count: int, number: int) -> Episodes:
     setting, place = divmod(number, count)
     batch = samplers[setting].draw(range(place * episodes // count, (place + 1) * episodes // count))
     return replace(batch, is_main_setting=setting == 0)

@@ -52,6 +52,19 @@ def list_classes(folder: Path) -> Listing:
     return listing
 
 
+def list_support(folder: Path) -> Listing:
+    """One class for each folder; or, if there are none, for each image, named without its ending."""
+    listing = []
+    for child in subfolders(folder):
+        if not (files := files_under(child)):
+            raise InputError(f"The class folder {child} has no images. Add one, or remove the folder.")
+        listing += [(file, class_name(child.name)) for file in files]
+    loose = [file for file in files_under(folder) if Path(file).parent == folder]
+    if listing and loose:
+        raise InputError(f"{folder} has class folders, and also the image {loose[0]}. Move it into a class folder.")
+    return listing or [(file, class_name(Path(file).stem)) for file in loose]
+
+
 def list_splits(root: Path) -> dict[str, Listing]:
     """The splits that ``root`` has. Without a train folder, all of it counts as ``train``."""
     children = subfolders(root)

@@ -2,6 +2,7 @@
 
 import math
 import os
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from lightning_autonet.core.seeding import generator, seeded
 from lightning_autonet.core.spec import DataSpec, ImageSize
 from lightning_autonet.data.augment import Augmentation
 from lightning_autonet.data.batches import BatchedDataModule, Batches, rank_and_world_size
+from lightning_autonet.data.decode import CENTRE_CROP_SHARE, Pictures
 from lightning_autonet.data.imageset import ImageSet
 from lightning_autonet.data.sources import ImageSource, SourceName
 
@@ -94,16 +96,18 @@ class ImageDataModule(BatchedDataModule):
             if split not in splits:
                 splits["train"], splits[split] = splits["train"].split(fraction, self.split_seed)
         splits["train"] = splits["train"].split(1 - self.train_fraction, self.split_seed)[0]
+        if isinstance(pictures := splits["train"].pixels, Pictures) and self.source.resized_crop:
+            splits["train"] = replace(splits["train"], pixels=pictures.randomly_cropped())
         # ENAS scores with batch statistics, which batches of a single class would distort.
         self.splits = {split: images.with_classes(names).shuffled(self.split_seed) for split, images in splits.items()}
-        _, channels, height, width = splits["train"].pixels.shape
-        return DataSpec(len(names), channels, (height, width), names, *splits["train"].statistics())
+        share = CENTRE_CROP_SHARE if self.source.resized_crop else 1.0
+        return replace(splits["train"].describe(), num_classes=len(names), names=names, shown_share=share)
 
     def train_dataloader(self) -> DataLoader:
         mean, images = torch.tensor(self.spec.mean), self.splits["train"]
         size = min(self.batch_size, len(images))
         make = partial(_training_batch, images, size, self.augment, mean, self.order_seed)
-        return self.training_loader(Batches(make, len(images) // size), workers_for(images, self.num_workers))
+        return self.training_loader(Batches(make, len(images) // size), workers_for(images.in_memory, self.num_workers))
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
         return self._loader("val")
@@ -120,12 +124,12 @@ class ImageDataModule(BatchedDataModule):
             return []
         count = min(len(images), max(math.ceil(len(images) / self.batch_size), rank_and_world_size()[1]))
         batches = Batches(partial(_evaluation_batch, images, count), count)
-        return self.evaluation_loader(batches, workers_for(images, self.num_workers))
+        return self.evaluation_loader(batches, workers_for(images.in_memory, self.num_workers))
 
 
-def workers_for(images: ImageSet, asked: int | None) -> int:
+def workers_for(in_memory: bool, asked: int | None) -> int:
     """A set in memory is quicker to slice than to pass between processes."""
-    if images.in_memory:
+    if in_memory:
         return 0
     return min(8, os.cpu_count() or 1) if asked is None else asked
 

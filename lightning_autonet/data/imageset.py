@@ -7,7 +7,8 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
-from lightning_autonet.core.seeding import generator
+from lightning_autonet.core.seeding import generator, seeded
+from lightning_autonet.core.spec import DataSpec
 
 STATISTICS_SAMPLE_PIXELS = 20_000_000
 
@@ -74,11 +75,12 @@ class ImageSet:
         labels = torch.tensor([label_of.get(name, -1) for name in self.names], dtype=torch.long)[self.labels]
         return replace(self, labels=labels, names=tuple(names)).subset(labels >= 0)
 
-    def statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """Each channel's mean and standard deviation, from a fixed sample if the set is large."""
-        _, _, height, width = self.pixels.shape
-        sample = self.shuffled(0).examples(
-            torch.arange(min(len(self), 1 + STATISTICS_SAMPLE_PIXELS // (height * width)))
-        )
+    def describe(self) -> DataSpec:
+        """The images' sizes, and each channel's mean and standard deviation, from a fixed sample of a large set."""
+        _, channels, height, width = self.pixels.shape
+        count = min(len(self), 1 + STATISTICS_SAMPLE_PIXELS // (height * width))
+        with seeded("statistics"):  # the set may crop at random
+            sample = self.shuffled(0).examples(torch.arange(count))
         std, mean = torch.std_mean(sample, dim=(0, 2, 3))
-        return tuple(mean.tolist()), tuple(torch.where(std > 0, std, 1).tolist())
+        statistics = tuple(mean.tolist()), tuple(torch.where(std > 0, std, 1).tolist())
+        return DataSpec(0, channels, (height, width), (), *statistics, shown_size=(height, width))

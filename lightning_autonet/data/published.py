@@ -8,7 +8,7 @@ from io import BytesIO
 from pathlib import Path
 
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 from torchvision.datasets import CIFAR10
 from torchvision.datasets.utils import extract_archive
@@ -72,7 +72,7 @@ def omniglot(root: Path) -> list[tuple[tuple[str, bytes], str]]:
 
 def read_drawing(file: tuple[str, bytes]) -> Image.Image:
     name, content = file
-    return ImageOps.invert(open_image(BytesIO(content), name).convert("L"))  # ink high, so that padding is paper
+    return open_image(BytesIO(content), name)
 
 
 def _read_zip(path: Path) -> dict[str, bytes]:

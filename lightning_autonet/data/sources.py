@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lightning_autonet.core.errors import InputError, require_at_least
-from lightning_autonet.core.spec import ImageSize, as_pair
+from lightning_autonet.core.errors import InputError, require_at_least, require_between
+from lightning_autonet.core.spec import MAX_SIDE, ImageSize, as_pair
 from lightning_autonet.data import datasets, embedded, folders, published
 from lightning_autonet.data.decode import CENTRE_CROP_SHARE, Picture, Pictures, infer_framing, open_image
 from lightning_autonet.data.imageset import ImageSet
@@ -23,7 +23,7 @@ SIZE_SAMPLE = 64
 
 @dataclass(frozen=True)
 class ImageSource:
-    dataset: SourceName | Dataset
+    dataset: str | Dataset
     root: str | Path | None
     val_dataset: Dataset | None
     test_dataset: Dataset | None
@@ -33,7 +33,9 @@ class ImageSource:
     resized_crop: bool = False
 
     def __post_init__(self) -> None:
-        require_at_least(1, channels=self.channels, image_size=self.image_size and min(as_pair(self.image_size)))
+        require_at_least(1, channels=self.channels)
+        for side in () if self.image_size is None else as_pair(self.image_size):
+            require_between(1, MAX_SIDE, image_size=side)
         if isinstance(self.dataset, str) and (self.val_dataset is not None or self.test_dataset is not None):
             raise InputError(f"val_dataset and test_dataset go with a Dataset, not with {self.dataset!r}.")
         if self.root is not None and self.dataset in ("digits", "glyphs"):
@@ -54,8 +56,6 @@ class ImageSource:
         pixels: dict[str, Pictures | Tensor] = {}
         for split, listed in items.items():
             pictures = Pictures(read, [key for key, _ in listed], framing)
-            if split == "train" and self.resized_crop:
-                pictures = pictures.randomly_cropped()
             pixels[split] = pictures if stream or changing else pictures.decoded()
         decoded = {split: p for split, p in pixels.items() if isinstance(p, Tensor)}
         if self.channels is None and framing.channels == 3 and decoded and all(map(_is_grey, decoded.values())):

@@ -119,7 +119,7 @@ class Architecture:
             space = BUILT_IN[saved["space"]]()
         elif space is None or saved["space"] != f"own:{type(space).__name__}":
             raise InputError(
-                f"Its space {saved['space']!r} is not one of {', '.join(BUILT_IN)}. If it is your own, pass it as space."
+                f"Its space {saved['space']!r} is none of {', '.join(BUILT_IN)}. If it is your own, pass it as space."
             )
         try:
             spec = DataSpec(**saved["data"])

@@ -28,8 +28,9 @@ class ENASModule(AutonetModule):
         num_classes: int | None,
         in_channels: int | None,
         image_size: ImageSize | None,
+        compile: bool = False,
     ) -> None:
-        super().__init__(recipe, num_classes, in_channels, image_size, text=space.text)
+        super().__init__(recipe, num_classes, in_channels, image_size, space.text, compile)
         require_at_least(1e-9, max_grad_norm=max_grad_norm)
         self.space, self.max_grad_norm = space, max_grad_norm
         self.own_objects = [] if type(space) in BUILT_IN.values() else ["space"]

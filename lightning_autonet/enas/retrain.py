@@ -36,6 +36,7 @@ class ENASRetrain(ENASModule, SupervisedModule):
         lr_warmup: Share of training over which the learning rate rises to its peak.
         min_lr: The learning rate that the schedule falls to.
         max_grad_norm: Gradients are clipped to this norm.
+        compile: Run the network through torch.compile.
         in_channels: Channels of an image. By default from the data.
         image_size: Image side, or (height, width), that the network is laid out for. By default from the data.
     """
@@ -60,6 +61,7 @@ class ENASRetrain(ENASModule, SupervisedModule):
         lr_warmup: float = 0.05,
         min_lr: float = 0.0,
         max_grad_norm: float = 5.0,
+        compile: bool = False,
         in_channels: int | None = None,
         image_size: ImageSize | None = None,
     ) -> None:
@@ -69,7 +71,14 @@ class ENASRetrain(ENASModule, SupervisedModule):
             architecture = Architecture.load(architecture, space)
         recipe = Recipe(optimizer, lr, weight_decay, schedule, lr_warmup, min_lr)
         super().__init__(
-            architecture.space, "val", recipe, max_grad_norm, num_classes or vocab_size, in_channels, image_size
+            architecture.space,
+            "val",
+            recipe,
+            max_grad_norm,
+            num_classes or vocab_size,
+            in_channels,
+            image_size,
+            compile,
         )
         require_between(0, 1, average_from=average_from, label_smoothing=label_smoothing)
         self.save_hyperparameters(ignore=["architecture", "space"])

@@ -1,9 +1,9 @@
-"""Networks that turn one example into one feature vector."""
+"""Our own networks that turn one example into one feature vector."""
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.spec import DataSpec
 
 
@@ -19,7 +19,14 @@ def conv4(spec: DataSpec, channels: int = 64) -> nn.Module:
     return nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def build_backbone(name: str, spec: DataSpec) -> nn.Module:
-    if name == "conv4":
-        return conv4(spec)
-    raise InputError(f"Unknown backbone {name!r}. Use conv4, or pass an nn.Module.")
+class WordsAround(nn.Module):
+    """The embeddings of the words around a blank, each multiplied by a learned vector for its position, summed."""
+
+    def __init__(self, vocab_size: int, places: int, size: int = 256, dropout: float = 0.1) -> None:
+        super().__init__()
+        self.embedding = nn.Parameter(0.1 * torch.randn(vocab_size, size))
+        self.positions = nn.Parameter(1 + 0.5 * torch.randn(places, size))
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.dropout((F.embedding(tokens, self.embedding) * self.positions).sum(1))

@@ -3,26 +3,41 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_autonet.data.episodes import Pool
+from lightning_autonet.data.episodes import Episodes, Pool
 
-CHUNK = 128
+CHUNK = 64
+BASELINE_SIDE = 32
 
 
 class FeatureCache:
-    def __init__(self, embed: Callable[[Tensor], Tensor], pool: Pool, device: torch.device) -> None:
-        self.embed, self.pool, self.device = embed, pool, device
-        self.known = torch.zeros(len(pool), dtype=torch.bool)
-        self.features: Tensor | None = None
+    """What each of ``views`` makes of the examples of one pool."""
 
-    def __getitem__(self, indices: Tensor) -> Tensor:
-        missing = indices[~self.known[indices]].unique()
+    def __init__(self, pool: Pool, views: dict[str, Callable[[Tensor], Tensor]], device: torch.device) -> None:
+        self.pool, self.views, self.device = pool, views, device
+        self.known = torch.zeros(len(pool), dtype=torch.bool)
+        self.features: dict[str, Tensor] = {}
+
+    def gather(self, episodes: Episodes, support_view: str, query_view: str) -> tuple[Tensor, Tensor]:
+        wanted = torch.cat([episodes.support, episodes.queries], dim=1)
+        missing = wanted[~self.known[wanted]].unique()
         for chunk in missing.split(CHUNK) if len(missing) else ():
-            features = self.embed(self.pool.examples(chunk).to(self.device))
-            if self.features is None:
-                self.features = features.new_empty(len(self.pool), features.shape[1])
-            self.features[chunk] = features
+            examples = self.pool.examples(chunk).to(self.device)
+            for name, view in self.views.items():
+                features = view(examples)
+                if name not in self.features:
+                    self.features[name] = features.new_empty(len(self.pool), features.shape[1])
+                self.features[name][chunk] = features
         self.known[missing] = True
-        assert self.features is not None
-        return self.features[indices]
+        return (
+            F.embedding(episodes.support.to(self.device), self.features[support_view]),
+            F.embedding(episodes.queries.to(self.device), self.features[query_view]),
+        )
+
+
+def raw_pixels(images: Tensor) -> Tensor:
+    """The baseline's features, whose dot products are cosines. Large images are scaled down first."""
+    pixels = F.adaptive_avg_pool2d(images.float(), [min(side, BASELINE_SIDE) for side in images.shape[2:]]).flatten(1)
+    return F.normalize(pixels - pixels.mean(1, keepdim=True), dim=1)

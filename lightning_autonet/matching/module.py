@@ -1,19 +1,26 @@
 """Matching Networks as a LightningModule."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 
+from lightning_autonet.core.backbone import Backbone, built_in_backbones
+from lightning_autonet.core.checkpoints import describe, rebuild
 from lightning_autonet.core.cost import count_macs, count_parameters
-from lightning_autonet.core.errors import require_at_least
+from lightning_autonet.core.errors import InputError, require_at_least
 from lightning_autonet.core.module import AutonetModule
 from lightning_autonet.core.optim import OptimizerName, Recipe, ScheduleName
-from lightning_autonet.core.spec import DataSpec, ImageSize
+from lightning_autonet.core.spec import DataSpec, ImageSize, Normalize
+from lightning_autonet.data.blanks import CONTEXT
 from lightning_autonet.data.episodes import Episodes
-from lightning_autonet.matching.backbones import build_backbone
-from lightning_autonet.matching.features import FeatureCache
-from lightning_autonet.matching.network import Matcher
+from lightning_autonet.matching.backbones import WordsAround, conv4
+from lightning_autonet.matching.features import FeatureCache, raw_pixels
+from lightning_autonet.matching.finetune import finetuned
+from lightning_autonet.matching.libraries import LibraryBackbone
+from lightning_autonet.matching.network import Matcher, Matching, Similarity, matching_loss, sum_by_class
 
 
 class MatchingNetwork(AutonetModule):
@@ -22,103 +29,203 @@ class MatchingNetwork(AutonetModule):
     A batch is ``(support, support_labels, queries, query_labels)``: one episode, or several along a first axis.
 
     Args:
-        backbone: "conv4", or any module that maps a batch of images to a batch of features.
-        scale: What similarities are multiplied by before the softmax. The paper's is 1, which learns slowly.
+        backbone: "conv4"; "words" for the Penn Treebank task; a torchvision classifier such as "resnet18";
+            "timm/NAME"; a RandWireBackbone or ENASBackbone; or any module from a batch of images to features.
+        pretrained: Download the weights of a torchvision or timm backbone.
+        freeze_backbone: Train neither the backbone's weights nor its batch statistics.
+        separate_encoders: Embed queries with a backbone of their own, which starts as a copy.
+        full_context: Let each embedding depend on the whole support set, through the paper's two LSTMs.
+        read_steps: How often a query reads the support set under ``full_context``; the paper's K.
+        similarity: "cosine", "dot" for the dot product, or "distance" for the negative squared distance.
+        scale: What similarities are multiplied by before the softmax. By default 16 for cosines, and otherwise one
+            over the root of the feature count. The paper's is 1, which learns slowly.
         learn_scale: Learn the scale, starting from ``scale``.
+        nearest: Outside training, attend to only this many of the nearest support examples.
+        finetune_steps: In testing and prediction, first train a copy of the network on each support set.
+        finetune_lr: Adam's learning rate for that.
         symmetric: In training, also label the support set from the queries: twice the lessons from the same images.
         optimizer: The optimizer, by name.
         lr: Peak learning rate.
         weight_decay: Weight decay, as the optimizer defines it.
         schedule: How the learning rate falls.
         lr_warmup: Share of training over which the learning rate rises to its peak.
+        compile: Run the network through torch.compile.
         in_channels: Channels of an image. By default from the data.
-        image_size: Image side, or (height, width), that the network is laid out for. By default from the data.
+        image_size: Image side, or (height, width), that the backbone is laid out for. By default a torchvision or
+            timm model's own, to which images are scaled, and otherwise the data's.
     """
 
     kind = "MatchingNetwork"
-    needs_classes = False
+    evaluation_settings = ("nearest", "finetune_steps", "finetune_lr")
     network: Matcher
-    backbone: str | nn.Module
+    backbone: str | Backbone | nn.Module
 
     def __init__(
         self,
-        backbone: str | nn.Module = "conv4",
+        backbone: str | Backbone | nn.Module = "conv4",
         *,
-        scale: float = 16.0,
+        pretrained: bool = False,
+        freeze_backbone: bool = False,
+        separate_encoders: bool = False,
+        full_context: bool = False,
+        read_steps: int = 2,
+        similarity: Similarity = "cosine",
+        scale: float | None = None,
         learn_scale: bool = True,
+        nearest: int | None = None,
+        finetune_steps: int = 0,
+        finetune_lr: float = 1e-4,
         symmetric: bool = False,
         optimizer: OptimizerName = "adamw",
         lr: float = 3e-3,
         weight_decay: float = 0.01,
         schedule: ScheduleName = "cosine",
         lr_warmup: float = 0.1,
+        compile: bool = False,
         in_channels: int | None = None,
         image_size: ImageSize | None = None,
     ) -> None:
-        super().__init__(Recipe(optimizer, lr, weight_decay, schedule, lr_warmup), None, in_channels, image_size)
-        require_at_least(1e-6, scale=scale)
-        self.own_objects = [] if isinstance(backbone, str) else ["backbone"]
-        self.save_hyperparameters(ignore=self.own_objects)
+        recipe = Recipe(optimizer, lr, weight_decay, schedule, lr_warmup)
+        super().__init__(recipe, None, in_channels, image_size, text=backbone == "words", compile=compile)
+        require_at_least(0, finetune_steps=finetune_steps, finetune_lr=finetune_lr)
+        if pretrained and not _is_from_a_library(backbone):
+            raise InputError("Only torchvision and timm backbones are pretrained. Name one, such as resnet18.")
+        if finetune_steps and self.spec.text:
+            raise InputError("Fine-tuning jitters images, so it does not work on words. Set finetune_steps to 0.")
+        self.save_hyperparameters(ignore=[] if isinstance(backbone, str) else ["backbone"])
+        if isinstance(backbone, Backbone) and type(backbone) in built_in_backbones():
+            backbone = backbone.self_contained()
+            self.add_hyperparameters({"backbone": describe(backbone)})
+        elif not isinstance(backbone, str):
+            self.own_objects = ["backbone"]
+
         object.__setattr__(self, "backbone", backbone)  # or else a user's module would be registered twice
-        self.scale, self.learn_scale, self.symmetric = scale, learn_scale, symmetric
+        self.matching = Matching(
+            similarity, scale, learn_scale, nearest, full_context, read_steps, separate_encoders, freeze_backbone
+        )
+        self.pretrained, self.symmetric = pretrained, symmetric
+        self.finetune_steps, self.finetune_lr = finetune_steps, finetune_lr
+        self.needs_classes = self.spec.text  # the vocabulary
         self._features: FeatureCache | None = None
-        self.build()
+        try:
+            self.build()
+        except InputError:
+            if isinstance(backbone, str) or image_size:  # otherwise it may yet suit the sizes of the data
+                raise
+        if _is_from_a_library(backbone):
+            self.spec = replace(self.spec, image_size=self.network.backbone.size)  # type: ignore[arg-type]
 
     def build_network(self, spec: DataSpec) -> Matcher:
-        backbone = build_backbone(self.backbone, spec) if isinstance(self.backbone, str) else self.backbone
-        return Matcher(backbone, spec, self.scale, self.learn_scale)
+        backbone = self.backbone
+        if isinstance(backbone, Backbone):
+            return Matcher(backbone.build(DataSpec(0, spec.in_channels, spec.image_size)), spec, self.matching)
+        if backbone in ("conv4", "words"):
+            backbone = WordsAround(spec.num_classes, 2 * CONTEXT) if spec.text else conv4(spec)
+        elif isinstance(backbone, str):
+            backbone = LibraryBackbone(backbone, self.pretrained, self.stated_sizes.get("image_size"))
+        normalizes_itself = any(isinstance(layer, Normalize) for layer in backbone.modules())
+        return Matcher(backbone, spec, self.matching, normalize=not normalizes_itself)
+
+    def compiled_parts(self) -> list[nn.Module]:
+        return [part for part in (self.network.backbone, self.network.query_backbone) if part is not None]
 
     def forward(self, support: Tensor, support_labels: Tensor, queries: Tensor) -> Tensor:
         """Log-probabilities of each query's class."""
         return self.network(support, support_labels, queries)
 
+    def adapted_to(self, support: Tensor, labels: Tensor) -> Matcher:
+        """The network for one support set: a fine-tuned copy, if that is asked for."""
+        if not self.finetune_steps:
+            return self.network
+        return finetuned(self.network, support, labels, self.finetune_steps, self.finetune_lr)
+
     def cost(self) -> dict[str, int]:
-        """The multiply-adds are those of embedding one image."""
+        """The multiply-adds are those of embedding one example."""
         macs = count_macs(self.network.backbone, self.spec.example())
         return {"parameters": count_parameters(self.network), "macs": macs}
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        support, support_labels, queries, query_labels = self._features_of(batch)
-        loss = F.nll_loss(self.network.match(support, support_labels, queries).flatten(0, 1), query_labels.flatten())
+        support, support_labels, queries, query_labels = _with_episode_axis(batch)
+        features = self.network.embed_episodes(support, queries)
+        loss = matching_loss(self.network.attend(*features), support_labels, query_labels)
         if self.symmetric:
-            mirrored = self.network.match(queries, query_labels, support)
-            loss = (loss + F.nll_loss(mirrored.flatten(0, 1), support_labels.flatten())) / 2
+            mirrored = self.network.embed_episodes(queries, support) if self._two_encoders else features[::-1]
+            loss = (loss + matching_loss(self.network.attend(*mirrored), query_labels, support_labels)) / 2
         self.log_loss(loss)
         return loss
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self.tally("val/accuracy", self._accuracies(batch))
+        self.tally("val/accuracy", _accuracies(self._log_probabilities(batch).argmax(2), _labels(batch)[1]))
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
-        accuracies = self._accuracies(batch)
-        if not isinstance(batch, Episodes) or batch.is_main_setting:
-            self.tally("test/accuracy", accuracies)
+        guesses = {"accuracy": self._log_probabilities(batch, self.finetune_steps > 0).argmax(2)}
+        support_labels, query_labels = _labels(batch)
+        suffixes = [""]
         if isinstance(batch, Episodes):
-            self.tally(f"test/accuracy/{batch.setting}", accuracies)
+            suffixes = [""] * batch.is_main_setting + [f"/{batch.setting}"]
+            if not self.spec.text:
+                support, queries = self._cache(batch).gather(batch, "pixels", "pixels")
+                guesses["pixel_accuracy"] = support_labels.gather(1, (queries @ support.mT).argmax(2))
+        for name, guessed in guesses.items():
+            for suffix in suffixes:
+                self.tally(f"test/{name}{suffix}", _accuracies(guessed, query_labels))
 
     def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
         """Class probabilities [episodes, queries, classes]."""
-        return self.network.match(*self._features_of(batch)[:3]).exp()
+        return self._log_probabilities(batch, self.finetune_steps > 0).exp()
 
-    def _accuracies(self, batch: Any) -> Tensor:
-        """One per episode: episodes, not queries, are the independent draws behind the interval."""
-        support, support_labels, queries, query_labels = self._features_of(batch)
-        return (self.network.match(support, support_labels, queries).argmax(2) == query_labels).float().mean(1)
+    def _log_probabilities(self, batch: Any, adapt: bool = False) -> Tensor:
+        if isinstance(batch, Episodes) and not adapt:
+            features = self._cache(batch).gather(batch, "support", "queries" if self._two_encoders else "support")
+            return sum_by_class(self.network.attend(*features), _labels(batch)[0], batch.n_way)
+        parts = _with_episode_axis(batch)[:3]
+        if not adapt:
+            return self.network(*parts)
+        return torch.stack([self.adapted_to(*episode[:2])(*episode) for episode in zip(*parts, strict=True)])
 
-    def _features_of(self, batch: Any) -> list[Tensor]:
-        """The batch with features in place of examples, and with an episode axis."""
-        if isinstance(batch, Episodes) and not self.training:
-            if self._features is None or self._features.pool is not batch.pool:
-                self._features = FeatureCache(self.network.embed, batch.pool, self.device)
-            labels = batch.support_labels.to(self.device), batch.query_labels.to(self.device)
-            return [self._features[batch.support], labels[0], self._features[batch.queries], labels[1]]
-        parts = list(batch)[:4]
-        if parts[1].ndim == 1:
-            parts = [part[None] for part in parts]
-        parts[0], parts[2] = self.network.embed_episodes(parts[0], parts[2])
-        return parts
+    @property
+    def _two_encoders(self) -> bool:
+        return self.matching.separate_encoders
 
-    def on_validation_start(self) -> None:
-        self._features = None  # the weights may have changed since they were computed
+    def _cache(self, batch: Episodes) -> FeatureCache:
+        if self._features is None or self._features.pool is not batch.pool:
+            views: dict[str, Any] = {"support": self.network.embed}
+            views |= {"queries": partial(self.network.embed, as_queries=True)} if self._two_encoders else {}
+            views |= {"pixels": raw_pixels} if self.trainer.testing and not self.spec.text else {}
+            self._features = FeatureCache(batch.pool, views, self.device)
+        return self._features
 
-    on_test_start = on_predict_start = on_validation_start
+    def on_validation_end(self) -> None:
+        self._features = None  # the weights may change before the next evaluation
+
+    on_validation_start = on_test_start = on_test_end = on_predict_start = on_predict_end = on_validation_end
+
+    @classmethod
+    def saved_arguments(cls, checkpoint: dict[str, Any], **overrides: Any) -> dict[str, Any]:
+        arguments = super().saved_arguments(checkpoint, **overrides)
+        if isinstance(arguments.get("backbone"), dict):
+            arguments["backbone"] = rebuild(arguments["backbone"], built_in_backbones())
+        if "pretrained" in arguments:
+            arguments["pretrained"] = False  # the checkpoint has the weights, so nothing is downloaded
+        return arguments
+
+
+def _is_from_a_library(backbone: object) -> bool:
+    return isinstance(backbone, str) and backbone not in ("conv4", "words")
+
+
+def _with_episode_axis(batch: Any) -> list[Tensor]:
+    parts = list(batch)[:4]
+    return [part[None] for part in parts] if parts[1].ndim == 1 else parts
+
+
+def _labels(batch: Any) -> list[Tensor]:
+    """Those of the support set and of the queries, without reading any example."""
+    if isinstance(batch, Episodes):
+        return [batch.support_labels.to(batch.device), batch.query_labels.to(batch.device)]
+    return _with_episode_axis(batch)[1::2]
+
+
+def _accuracies(guesses: Tensor, labels: Tensor) -> Tensor:
+    """One per episode: episodes, not queries, are the independent draws behind the interval."""
+    return (guesses == labels).float().mean(1)

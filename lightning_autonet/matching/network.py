@@ -1,54 +1,138 @@
-"""Attention over a labelled support set."""
+"""Attention over a labelled support set. E is episodes, S support examples, Q queries and d features."""
 
+import copy
 import math
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Literal, get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_autonet.core.cost import evaluating
+from lightning_autonet.core.errors import InputError, require_at_least, require_between
 from lightning_autonet.core.spec import DataSpec, Normalize
+from lightning_autonet.matching.context import QueryContext, SupportContext
+
+Similarity = Literal["cosine", "dot", "distance"]
+COSINE_SCALE = 16.0
+MAX_CONTEXT_FEATURES = 4096  # at which the LSTMs have 470 million weights
+
+
+@dataclass(frozen=True)
+class Matching:
+    """Everything about a network but its backbone. ``MatchingNetwork`` explains the fields."""
+
+    similarity: Similarity = "cosine"
+    scale: float | None = None
+    learn_scale: bool = True
+    nearest: int | None = None
+    full_context: bool = False
+    read_steps: int = 2
+    separate_encoders: bool = False
+    freeze_backbone: bool = False
+
+    def __post_init__(self) -> None:
+        if self.similarity not in get_args(Similarity):
+            raise InputError(f"Unknown similarity {self.similarity!r}. Choose from {', '.join(get_args(Similarity))}.")
+        require_at_least(1e-6, scale=self.scale)
+        require_at_least(1, nearest=self.nearest)
+        require_between(1, 1000, read_steps=self.read_steps)
 
 
 class Matcher(nn.Module):
-    """Labels queries by their likeness to support examples. E is episodes, S support examples and Q queries."""
+    """Labels queries by their likeness to support examples."""
 
-    def __init__(self, backbone: nn.Module, spec: DataSpec, scale: float, learn_scale: bool) -> None:
+    def __init__(self, backbone: nn.Module, spec: DataSpec, settings: Matching, normalize: bool = True) -> None:
         super().__init__()
-        self.normalize = Normalize(spec)
-        self.backbone = backbone
-        self.log_scale = nn.Parameter(torch.tensor(math.log(scale)), requires_grad=learn_scale)
+        self.settings = settings
+        self.normalize = Normalize(spec) if normalize and not spec.text else nn.Identity()
+        self.backbone = backbone.requires_grad_(False) if settings.freeze_backbone else backbone
+        self.query_backbone = copy.deepcopy(backbone) if settings.separate_encoders else None
+        self.support_context: SupportContext | None = None
+        self.query_context: QueryContext | None = None
+        if settings.full_context:
+            size = self._width(spec)
+            self.support_context, self.query_context = SupportContext(size), QueryContext(size, settings.read_steps)
+        scale = settings.scale or (COSINE_SCALE if settings.similarity == "cosine" else self._width(spec) ** -0.5)
+        self.log_scale = nn.Parameter(torch.tensor(math.log(scale)), requires_grad=settings.learn_scale)
+
+    def _width(self, spec: DataSpec) -> int:
+        example = spec.example().to(next(self.backbone.parameters(), torch.empty(0)).device)
+        try:
+            with evaluating(self.backbone):
+                width = self.backbone(example).numel()
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(
+                f"The backbone fails on images shaped {list(example.shape)}: {error}. Set in_channels and image_size."
+            ) from error
+        if self.settings.full_context and width > MAX_CONTEXT_FEATURES:
+            raise InputError(
+                f"full_context takes up to {MAX_CONTEXT_FEATURES} features, but the backbone gives {width}. "
+                "Use smaller images, or a backbone that pools."
+            )
+        return width
 
     def forward(self, support: Tensor, support_labels: Tensor, queries: Tensor) -> Tensor:
         """Log-probabilities [E, Q, classes] from examples [E, S, ...] and [E, Q, ...]. E may be left out throughout."""
         if support_labels.ndim == 1:
             return self(support[None], support_labels[None], queries[None])[0]
-        support, queries = self.embed_episodes(support, queries)
-        return self.match(support, support_labels, queries)
+        return sum_by_class(self.attend(*self.embed_episodes(support, queries)), support_labels)
 
-    def embed(self, examples: Tensor) -> Tensor:
-        """[n, ...] to [n, features]."""
-        return self.backbone(self.normalize(examples)).flatten(1)
+    def embed(self, examples: Tensor, as_queries: bool = False) -> Tensor:
+        """[n, ...] to [n, d]."""
+        backbone = self.query_backbone if as_queries and self.query_backbone is not None else self.backbone
+        with evaluating(backbone) if self.settings.freeze_backbone and backbone.training else nullcontext():
+            return backbone(self.normalize(examples)).flatten(1)
 
     def embed_episodes(self, support: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
-        """One pass for both, so that in training they share batch statistics."""
-        features = self.embed(torch.cat([support.flatten(0, 1), queries.flatten(0, 1)]))
-        shown = support.shape[0] * support.shape[1]
-        return features[:shown].unflatten(0, support.shape[:2]), features[shown:].unflatten(0, queries.shape[:2])
+        parts = [support.flatten(0, 1), queries.flatten(0, 1)]
+        if self.query_backbone is None:  # one pass, so that in training both share batch statistics
+            parts = list(self.embed(torch.cat(parts)).split([len(part) for part in parts]))
+        else:
+            parts = [self.embed(parts[0]), self.embed(parts[1], as_queries=True)]
+        return parts[0].unflatten(0, support.shape[:2]), parts[1].unflatten(0, queries.shape[:2])
 
     def attend(self, support: Tensor, queries: Tensor) -> Tensor:
         """Log-attention [E, Q, S] from features. The softmax is over examples, not classes."""
+        return self.attend_in_context(self.in_context(support), queries)
+
+    def in_context(self, support: Tensor) -> Tensor:
         with torch.autocast(support.device.type, enabled=False):
-            cosines = F.normalize(queries.float(), dim=2) @ F.normalize(support.float(), dim=2).mT
-            return (self.log_scale.exp() * cosines).log_softmax(2)
+            support = support.to(self.log_scale.dtype)
+            return support if self.support_context is None else self.support_context(support)
 
-    def match(self, support: Tensor, support_labels: Tensor, queries: Tensor) -> Tensor:
-        """Log-probabilities [E, Q, classes] from features."""
-        return sum_by_class(self.attend(support, queries), support_labels)
+    def attend_in_context(self, support: Tensor, queries: Tensor) -> Tensor:
+        with torch.autocast(support.device.type, enabled=False):
+            queries = queries.to(support.dtype)
+            if self.query_context is not None:
+                queries = self.query_context(queries, support)
+            scores = self.log_scale.exp() * _similarities(queries, support, self.settings.similarity)
+            nearest = self.settings.nearest
+            if nearest and nearest < support.shape[1] and not self.training:  # in training, the loss would be infinite
+                best = scores.topk(nearest, dim=2)
+                scores = torch.full_like(scores, -math.inf).scatter(2, best.indices, best.values)
+            return scores.log_softmax(2)
 
 
-def sum_by_class(log_attention: Tensor, labels: Tensor) -> Tensor:
+def _similarities(queries: Tensor, support: Tensor, similarity: Similarity) -> Tensor:
+    if similarity == "cosine":
+        return F.normalize(queries, dim=2) @ F.normalize(support, dim=2).mT
+    if similarity == "dot":
+        return queries @ support.mT
+    return 2 * queries @ support.mT - support.square().sum(2)[:, None]  # the softmax cancels the query's own norm
+
+
+def sum_by_class(log_attention: Tensor, labels: Tensor, classes: int | None = None) -> Tensor:
     """The log of each class's total attention, without leaving log space."""
     labels = labels[:, None, :].expand_as(log_attention)
-    totals = log_attention.new_zeros(*log_attention.shape[:2], int(labels.max()) + 1)
-    peaks = totals.scatter_reduce(2, labels, log_attention.detach(), "amax", include_self=False).nan_to_num(neginf=0)
+    totals = log_attention.new_zeros(*log_attention.shape[:2], classes or int(labels.max()) + 1)
+    peaks = torch.full_like(totals, -1e30).scatter_reduce(2, labels, log_attention.detach(), "amax")
     return peaks + totals.scatter_add(2, labels, (log_attention - peaks.gather(2, labels)).exp()).log()
+
+
+def matching_loss(log_attention: Tensor, support_labels: Tensor, query_labels: Tensor) -> Tensor:
+    """The mean of −log P(true class), which is the attention on the examples that share the query's label."""
+    other_class = query_labels[:, :, None] != support_labels[:, None, :]
+    return -log_attention.masked_fill(other_class, -math.inf).logsumexp(2).mean()

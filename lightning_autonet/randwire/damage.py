@@ -22,7 +22,7 @@ class Damage:
 
 
 def measure_damage(network: RandWireNetwork, batches: Iterable[Sequence[Tensor]]) -> tuple[float, list[Damage]]:
-    """The intact accuracy over ``(images, labels)`` batches, and the accuracy lost by each removal, with no retraining."""
+    """The intact accuracy over ``(images, labels)`` batches, and what each removal loses, with no retraining."""
     stages = network.stages
     removals: list[tuple[int, str, int, int | None, int, set[Edge]]] = []
     for index, stage in enumerate(stages):

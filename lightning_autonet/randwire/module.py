@@ -58,6 +58,7 @@ class RandWire(SupervisedModule):
         weight_decay: Weight decay, as the optimizer defines it.
         schedule: How the learning rate falls.
         lr_warmup: Share of training over which the learning rate rises to its peak.
+        compile: Run the network through torch.compile.
         in_channels: Channels of an image. By default from the data.
         image_size: Image side, or (height, width), that the network is laid out for. By default from the data.
     """
@@ -82,10 +83,12 @@ class RandWire(SupervisedModule):
         weight_decay: float = 0.05,
         schedule: ScheduleName = "cosine",
         lr_warmup: float = 0.05,
+        compile: bool = False,
         in_channels: int | None = None,
         image_size: ImageSize | None = None,
     ) -> None:
-        super().__init__(Recipe(optimizer, lr, weight_decay, schedule, lr_warmup), num_classes, in_channels, image_size)
+        recipe = Recipe(optimizer, lr, weight_decay, schedule, lr_warmup)
+        super().__init__(recipe, num_classes, in_channels, image_size, compile=compile)
         self.save_hyperparameters()
         self.task = Classification(label_smoothing)
         self.layout = Layout(regime, channels, nodes, operation, dropout, edge_drop, target_macs)

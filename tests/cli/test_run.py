@@ -15,7 +15,17 @@ from lightning import Callback
 
 import lightning_autonet as autonet
 from lightning_autonet.cli.presets import preset_files
-from tests.helpers import BRIEF, BRIEF_ENAS, ROOT, assert_same_state, cli, results_of, write_classes, write_text
+from tests.helpers import (
+    BRIEF,
+    BRIEF_ENAS,
+    ROOT,
+    assert_same_state,
+    cli,
+    results_of,
+    write_classes,
+    write_text,
+    write_treebank,
+)
 
 COMMAND = [sys.executable, "-m", "lightning_autonet"]
 SMALL_RANDWIRE = "--config randwire/digits --model.channels 4 --model.nodes 5 --trainer.check_val_every_n_epoch 1"
@@ -33,7 +43,16 @@ def files_in(folder):
 @pytest.mark.parametrize("preset", [name for name in preset_files() if "paper-controller" not in name])
 def test_every_preset_runs(preset):
     options = f"run --config {preset} {BRIEF_ENAS if preset.startswith('enas') else BRIEF}"
-    if "ptb" in preset or "text" in preset:
+    if preset == "matching/ptb":
+        options += f" --data.root {write_treebank()} --data.val_episodes 10 --data.test_episodes 10"
+    elif preset == "matching/mini-imagenet":
+        for split in ("train", "val", "test"):
+            files = write_classes(f"set/{split}", [f"{split}{n}" for n in range(5)], each=6).rglob("*.png")
+            files = [file.rename(f"set/{file.parent.name}-{file.name}") for file in list(files)]
+            rows = [f"{file.name},{file.name.split('-')[0]}" for file in files]
+            Path(f"set/{split}.csv").write_text("\n".join(["filename,label", *rows]))
+        options += " --data.root set --data.n_query 1 --data.image_size 16"
+    elif "ptb" in preset or "text" in preset:
         for split in ("train", "valid", "test"):
             write_text(f"ptb.{split}.txt", lines=700 if split == "train" else 20)
         options += " --data.root . --retrain.model.build_with.hidden_size 8"

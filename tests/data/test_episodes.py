@@ -63,12 +63,21 @@ def test_a_folder_split_by_image_is_split_again_by_class():
 def test_impossible_episodes_are_refused_at_setup():
     with pytest.raises(InputError, match=r"Class '\d+' of the \w+ split has 5 examples, but .* need 6"):
         EpisodicDataModule(patterns(20, 5)).setup()
-    with pytest.raises(InputError, match="3 classes are too few"):
-        EpisodicDataModule(patterns(3, 6)).setup()
+    with pytest.raises(InputError, match="6 classes are too few to hold out 5"):
+        EpisodicDataModule(patterns(6, 6), n_way=5).setup()
     with pytest.raises(InputError, match="30-way episodes need 30 classes, but the train split has 13"):
         EpisodicDataModule(patterns(20, 6), train_way=30).setup()
     with pytest.raises(InputError, match="in both the train and the test split"):
         EpisodicDataModule(patterns(20, 6), test_dataset=patterns(5, 6)).setup()
+
+
+@pytest.mark.parametrize(("classes", "splits"), [(2, ["train"]), (4, ["train", "test"])])
+def test_as_few_as_two_classes_train_and_a_missing_split_is_explained(classes, splits):
+    images, labels = patterns(classes, 6).tensors
+    data = EpisodicDataModule([(image, f"kind {7 * label}") for image, label in zip(images, labels.tolist(), strict=True)])
+    with pytest.warns(UserWarning, match="leave no two to hold out"):
+        assert list(data.class_names()) == splits
+    assert next(iter(data.train_dataloader()))[1].unique().tolist() == [0, 1]
 
 
 def test_a_loader_has_the_episodes_asked_for_and_survives_spawned_workers():

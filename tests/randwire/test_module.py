@@ -48,6 +48,12 @@ def test_top5_and_label_smoothing_are_as_defined():
     torch.testing.assert_close(model.task.loss(model, (images, labels)), -(0.9 * true + 0.1 * log_p.mean(1)).mean())
 
 
+def test_data_split_off_from_the_training_folder_is_not_cropped_at_random():
+    data = ImageDataModule(root=write_classes("set", size=(20, 20)), image_size=8, resized_crop=True, num_workers=0)
+    for loader in (data.val_dataloader(), data.test_dataloader()):
+        torch.testing.assert_close(list(loader), list(loader))
+
+
 def test_imagenet_crops_are_random_in_training_and_central_in_evaluation():
     from PIL import Image
     from torchvision.transforms import functional as TF
@@ -78,10 +84,8 @@ def test_fine_tuning_keeps_graphs_and_weights_and_replaces_the_head_for_other_cl
 
 
 def test_a_randwire_is_a_backbone_for_matching():
-    model = autonet.MatchingNetwork(
-        autonet.build_randwire(regime="compact", channels=4, nodes=5, image_size=8, num_classes=0)
-    )
-    fitted = trainer(max_epochs=4)
+    features = autonet.build_randwire(regime="compact", channels=8, nodes=5, image_size=8, num_classes=0)
+    model, fitted = autonet.MatchingNetwork(features), trainer(max_epochs=10)
     fitted.fit(model, small_job("matching")[1])
     assert fitted.callback_metrics["val/accuracy"] > 0.7
 

@@ -14,7 +14,7 @@ from lightning_autonet.enas.decisions import Anchor, Choices, Decision, Step
 
 
 class SearchSpace(ABC):
-    """A family of networks. Make a subclass a frozen dataclass, and its fields are settings that retraining can change."""
+    """A family of networks. In a subclass that is a frozen dataclass, retraining can change the fields."""
 
     text: ClassVar[bool] = False  # whether its networks are language models, not image classifiers
 

@@ -1,0 +1,95 @@
+"""Weights & Biases. Nothing here runs, and wandb is not imported, unless --wandb is given."""
+
+import csv
+import secrets
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch.loggers import WandbLogger
+
+from lightning_autonet.cli.folder import RunFolder, is_main_process
+from lightning_autonet.core.errors import InputError
+from lightning_autonet.core.files import read_text, write_text
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MODEL_SUFFIXES = (".ckpt", ".pt2", ".onnx")
+
+
+class Tracker:
+    """One W&B run. Without a project, and on other ranks than the first, its methods do nothing."""
+
+    def __init__(self, run: Any = None) -> None:
+        self.run = run
+
+    def loggers(self) -> list[WandbLogger]:
+        return [WandbLogger(experiment=self.run)] if self.run else []
+
+    def summary(self, results: Mapping[str, Any]) -> None:
+        if self.run:
+            self.run.summary.update(dict(results))
+
+    def figures(self, figures: Mapping[str, "Figure"]) -> None:
+        if self.run:
+            import wandb
+
+            self.run.log({name.lower(): wandb.Image(figure) for name, figure in figures.items()})
+
+    def table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        if self.run:
+            import wandb
+
+            columns = list(dict.fromkeys(column for row in rows for column in row))
+            cells = [[row.get(column) for column in columns] for row in rows]
+            self.run.log({name: wandb.Table(columns=list(columns), data=cells, allow_mixed_types=True)})
+
+    def files(self, paths: Iterable[Path]) -> None:
+        """Each becomes an artifact. Tables and pictures are shown as well."""
+        for path in paths if self.run else ():
+            import wandb
+
+            kind = (
+                "model" if path.suffix in MODEL_SUFFIXES else "architecture" if path.stem == "architecture" else "file"
+            )
+            name = "".join(letter if letter.isascii() and letter.isalnum() else "-" for letter in path.name)
+            self.run.log_artifact(str(path), name=f"{self.run.id}-{name}", type=kind)
+            if path.suffix == ".csv":
+                self.table(path.stem, list(csv.DictReader(read_text(path).splitlines(keepends=True))))
+            elif path.suffix in (".svg", ".png"):
+                self.run.log(
+                    {path.stem: wandb.Html(read_text(path)) if path.suffix == ".svg" else wandb.Image(str(path))}
+                )
+
+
+@contextmanager
+def tracked(
+    project: str | None, job_type: str, config: Mapping[str, Any], folder: RunFolder | None = None
+) -> Iterator[Tracker]:
+    """A folder remembers its W&B run, so that going on with the one goes on with the other."""
+    if project is None or not is_main_process():
+        yield Tracker()
+        return
+    import wandb
+
+    identity: dict[str, Any] = {}
+    if folder is not None:
+        if not folder.wandb_id.exists():
+            write_text(folder.wandb_id, secrets.token_hex(6))
+        whole = folder.outermost().path.absolute()
+        name = folder.path.absolute().relative_to(whole.parent).as_posix()
+        identity = {
+            "id": read_text(folder.wandb_id),
+            "resume": "allow",
+            "name": name,
+            "group": whole.name,
+            "dir": folder.path,
+        }
+    try:
+        run = wandb.init(project=project, job_type=job_type, config=dict(config), allow_val_change=True, **identity)
+    except wandb.Error as error:
+        raise InputError(f"W&B did not start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
+    with run:
+        yield Tracker(run)
