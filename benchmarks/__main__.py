@@ -14,11 +14,13 @@ from typing import Any
 
 import torch
 
-from benchmarks import controller, language, search, wiring
+from benchmarks import controller, fewshot, language, search, speed, wiring
+from lightning_autonet.cli.tracking import tracked
 from lightning_autonet.core.files import read_json, write_json
 
 Part = Callable[[Path, Path], list[dict[str, Any]]]  # of the data folder and a working folder
 BENCHMARKS: dict[str, dict[str, Part]] = {
+    "speed": dict(speed.PARTS),
     "controller": {"nas-bench-macro": controller.run},
     "search": {"cifar10": search.run},
     "accuracy": {
@@ -26,6 +28,9 @@ BENCHMARKS: dict[str, dict[str, Part]] = {
         "enas-ptb": language.treebank,
         "randwire-cifar10": wiring.cifar10,
         "randwire-generators": wiring.generators,
+        "matching-omniglot": fewshot.omniglot,
+        "matching-ptb": fewshot.treebank,
+        "matching-tiny-imagenet": fewshot.tiny_imagenet,
     },
 }
 
@@ -37,6 +42,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, required=True, help="the JSON file to write; any plots go beside it")
     parser.add_argument("--only", nargs="+", help="run only these parts, and keep the other rows of --out")
     parser.add_argument("--work", type=Path, help="keep the runs here, so that an interrupted benchmark can go on")
+    parser.add_argument("--wandb", metavar="PROJECT", help="log the results to this Weights & Biases project")
     options = parser.parse_args(arguments)
     parts = BENCHMARKS[options.name]
     if unknown := set(options.only or ()) - set(parts):
@@ -55,25 +61,31 @@ def main(arguments: list[str] | None = None) -> None:
                 "cpu_minutes": round((time.process_time() - computed) / 60, 1),
             }
             rows += [row | taken for row in measured]
-        if Path(work, "plots").is_dir():
-            shutil.copytree(Path(work, "plots"), options.out.parent, dirs_exist_ok=True)
+        options.out.parent.mkdir(parents=True, exist_ok=True)
+        plots = [Path(shutil.copy(plot, options.out.parent)) for plot in Path(work).glob("plots/*")]
     for row in rows:
         print(f"{row['name']}: ours {row['ours']:.4g}, baseline {row['baseline']:.4g}")
     earlier = read_json(options.out)["rows"] if options.only and options.out.exists() else []
-    write_json(
-        options.out,
-        {
-            "hardware": {
-                "machine": platform.machine(),
-                "cores": os.cpu_count(),
-                "vector_instructions": torch.backends.cpu.get_cpu_capability(),
-                "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
-            },
-            "versions": {"python": platform.python_version()}
-            | {name: version(name) for name in ("lightning-autonet", "torch", "lightning")},
-            "rows": list({row["name"]: row for row in earlier + rows}.values()),
+    report: dict[str, Any] = {
+        "hardware": {
+            "machine": platform.machine(),
+            "cores": os.cpu_count(),
+            "vector_instructions": torch.backends.cpu.get_cpu_capability(),
+            "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         },
-    )
+        "versions": {"python": platform.python_version()}
+        | {name: version(name) for name in ("lightning-autonet", "torch", "lightning")},
+        "rows": list({row["name"]: row for row in earlier + rows}.values()),
+    }
+    write_json(options.out, report)
+    settings = {name: report[name] for name in ("hardware", "versions")} | {"parts": options.only or list(parts)}
+    with tracked(options.wandb, f"benchmark-{options.name}", settings) as tracker:
+        tracker.summary({f"{row['name']}/{name}": row[name] for row in rows for name in ("ours", "baseline", "ratio")})
+        tracker.table(
+            "results",
+            [{name: value for name, value in row.items() if not isinstance(value, dict | list)} for row in rows],
+        )
+        tracker.files([options.out, *plots])
 
 
 if __name__ == "__main__":

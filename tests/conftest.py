@@ -49,6 +49,12 @@ def pretrained():
 
 
 @pytest.fixture
+def fast_routes(monkeypatch):
+    """Small tensors take the routes that are otherwise kept for large ones."""
+    monkeypatch.setattr("lightning_autonet.core.kernels.LEAST_ELEMENTS", 0)
+
+
+@pytest.fixture
 def server(tmp_path, monkeypatch):
     """A folder, and the loopback URL that serves it."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")

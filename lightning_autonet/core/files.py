@@ -23,7 +23,8 @@ def replacing(path: Path) -> Iterator[Path]:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Free some space, or choose another place.") from error
+        reason = error.strerror or error
+        raise InputError(f"Cannot write {path}: {reason}. Free some space, or choose another place.") from error
 
 
 def write_text(path: Path, text: str) -> None:

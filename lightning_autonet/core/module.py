@@ -128,7 +128,7 @@ class AutonetModule(LightningModule):
         return self
 
     def _take_over(self, state: dict[str, Tensor], data: DataSpec) -> None:
-        spec, structure = _decode(state["_extra_state"])
+        spec, structure, _ = _decode(state["_extra_state"])
         _check_channels(spec, data)
         self.spec = replace(spec, num_classes=data.num_classes or spec.num_classes, names=data.names)
         if spec.text and self.spec != spec:
@@ -194,10 +194,11 @@ class AutonetModule(LightningModule):
         # Checkpoints hold no random state. Keyed like this, dropout resumes exactly and differs between ranks.
         torch.manual_seed(seed_from(self.run_seed, self.batches_done, self.global_rank))
 
-    def log_loss(self, loss: Tensor) -> None:
+    def log_loss(self, loss: Tensor, stop_on_nan: bool = True) -> None:
         """Log the training loss, and stop a run that has diverged."""
         self.log("train/loss", loss, prog_bar=True, batch_size=1)
-        if self.batches_done % 50 == 0 or self.trainer.is_last_batch:  # looking waits for the device, so look rarely
+        # Looking waits for the device, so look rarely.
+        if stop_on_nan and (self.batches_done % 50 == 0 or self.trainer.is_last_batch):
             diverged = self.trainer.strategy.reduce_boolean_decision(not loss.isfinite(), all=False)
             if diverged:
                 raise InputError(
@@ -236,14 +237,23 @@ class AutonetModule(LightningModule):
     def restore_structure(self, structure: dict[str, Any]) -> None:
         """Take over what ``structure`` returned; the network is built anew afterwards."""
 
+    def progress_record(self) -> Any:
+        """Plain values that training changes, and that belong with the weights."""
+
+    def restore_progress(self, record: Any) -> None:
+        """Take over what ``progress_record`` returned."""
+
     def get_extra_state(self) -> Tensor:
         # In the state dict, so that weights also fit a module that has not seen the data, as after `ddp_spawn`.
         # As bytes, because much code takes every entry of a state dict for a tensor.
-        text = json.dumps({"spec": asdict(self.spec), "structure": self.structure()})
+        text = json.dumps(
+            {"spec": asdict(self.spec), "structure": self.structure(), "progress": self.progress_record()}
+        )
         return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
-        spec, structure = _decode(state)
+        spec, structure, progress = _decode(state)
+        self.restore_progress(progress)
         same_structure = structure == json.loads(json.dumps(self.structure()))
         same_layers = hasattr(self, "network") and spec.shape == self.spec.shape and same_structure
         self.spec = spec
@@ -303,9 +313,9 @@ class AutonetModule(LightningModule):
         return module.to(checkpoint["state_dict"]["_extra_state"].device)
 
 
-def _decode(extra_state: Tensor) -> tuple[DataSpec, dict[str, Any]]:
+def _decode(extra_state: Tensor) -> tuple[DataSpec, dict[str, Any], Any]:
     saved = json.loads(extra_state.cpu().numpy().tobytes())
-    return DataSpec(**saved["spec"]), saved["structure"]
+    return DataSpec(**saved["spec"]), saved["structure"], saved["progress"]
 
 
 def _mark_as_trained(network: Any, *_: Any) -> None:

@@ -36,6 +36,8 @@ class ENASModule(AutonetModule):
         self.own_objects = [] if type(space) in BUILT_IN.values() else ["space"]
         self.task = LanguageModelling() if space.text else Classification()
         self.monitor = (f"{metric_prefix}/{self.task.metric}", self.task.mode)
+        # Looking at each gradient makes the host wait for the device. Our image spaces normalise every layer.
+        self.may_explode = space.text or bool(self.own_objects)
         self._dropped_steps = 0
 
     def setup(self, stage: str) -> None:
@@ -47,7 +49,8 @@ class ENASModule(AutonetModule):
         if optimizer is not self.trainer.optimizers[0]:
             return
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        if torch.nn.utils.clip_grad_norm_(parameters, self.max_grad_norm).isfinite():
+        norm = torch.nn.utils.clip_grad_norm_(parameters, self.max_grad_norm)
+        if not self.may_explode or norm.isfinite():
             self._dropped_steps = 0
             return
         optimizer.zero_grad()

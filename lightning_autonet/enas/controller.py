@@ -75,7 +75,6 @@ class Controller(nn.Module):
     """Takes one LSTM step for each step of a space, and feeds each answer into the next."""
 
     reward_average: Tensor
-    updates: Tensor
 
     def __init__(self, steps: Sequence[Step], settings: ControllerSettings = ControllerSettings()) -> None:
         super().__init__()
@@ -93,7 +92,6 @@ class Controller(nn.Module):
             nn.init.uniform_(parameter, -0.1, 0.1)
         self.biases = nn.ParameterList(_initial_bias(step) for step in steps if not isinstance(step, Anchor))
         self.register_buffer("reward_average", torch.zeros(2))  # decayed sums of the rewards and of their weights
-        self.register_buffer("updates", torch.tensor(0))
 
     def forward(
         self,
@@ -177,7 +175,6 @@ class Controller(nn.Module):
         """The REINFORCE loss. It moves the baseline too, by the rewards that ``gather`` collects from all ranks."""
         settings = self.settings
         rewards = rewards.float().nan_to_num(0, 0, 0)  # a child that blew up earns nothing
-        self.updates += 1
         everyones = gather(rewards)
         decay = settings.baseline_decay ** everyones.numel()
         self.reward_average.lerp_(torch.stack([everyones.mean(), everyones.new_ones(())]), 1 - decay)

@@ -100,8 +100,8 @@ class ENASRetrain(ENASModule, SupervisedModule):
         self.average.swap(self.network, to_average=False)
         if self.average_from is not None and self.progress > self.average_from:
             self.average.add(self.network)
-        if hasattr(self.network, "progress"):
-            self.network.progress = self.progress  # type: ignore[assignment]
+        if isinstance(progress := getattr(self.network, "progress", None), Tensor):
+            progress.fill_(self.progress)
         return super().training_step(batch, batch_idx)
 
     def on_validation_start(self) -> None:

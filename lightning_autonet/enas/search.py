@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.func import replace_all_batch_norm_modules_
 
 from lightning_autonet.core import private
-from lightning_autonet.core.checkpoints import KEY, describe, rebuild
+from lightning_autonet.core.checkpoints import describe, rebuild
 from lightning_autonet.core.cost import evaluating
 from lightning_autonet.core.errors import InputError, require_at_least, require_between
 from lightning_autonet.core.optim import OptimizerName, Recipe, ScheduleName
@@ -131,7 +131,7 @@ class ENASSearch(ENASModule):
 
     @property
     def updates_done(self) -> int:
-        return int(self.controller.updates)
+        return int(self.history[-1]["update"]) if self.history else 0
 
     # The search
 
@@ -140,9 +140,10 @@ class ENASSearch(ENASModule):
         self._train_shared_weights(batch, weight_optimizer)
         its_turn = (self.batches_done + 1) % self.controller_every == 0 if self.controller_every else False
         if self.progress > self.uniform_warmup and (its_turn or self._last_turn_is_due()):
-            rows = [self._train_controller(controller_optimizer) for _ in range(self.controller_updates)]
+            updates = range(self.updates_done, self.updates_done + self.controller_updates)
+            rows = [self._train_controller(controller_optimizer, update) for update in updates]
             means = {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}
-            self.history.append({"update": self.updates_done, **means})
+            self.history.append({"update": updates.stop, **means})
             curves = {f"search/{name}": means[name] for name in ("reward", "entropy", "baseline")}
             self.log_dict(curves, on_step=False, on_epoch=True, batch_size=1, sync_dist=True)
 
@@ -161,7 +162,7 @@ class ENASSearch(ENASModule):
         optimizer.zero_grad()  # to None, so that neither momentum nor decay moves operations that were not sampled
         if scheduler := self.lr_schedulers():
             scheduler.step()  # type: ignore[union-attr, call-arg]
-        self.log("train/loss", loss, prog_bar=True, batch_size=1)
+        self.log_loss(loss, stop_on_nan=not self.may_explode)
 
     def _children(self) -> list[Choices]:
         """This step's children. All ranks draw the same ones, so each operation gets the whole batch's gradient."""
@@ -176,10 +177,10 @@ class ENASSearch(ENASModule):
                 self._drawn = key, self.controller(CHILDREN_PER_DRAW * count, generator(self.run_seed, *key)).choices
         return self._drawn[1][place * count : (place + 1) * count]
 
-    def _train_controller(self, optimizer: Any) -> dict[str, float]:
+    def _train_controller(self, optimizer: Any, update: int) -> dict[str, float]:
         assert self._held_out is not None
         settings = self.controller.settings
-        stream = generator(self.run_seed, "update", self.updates_done, self.global_rank)
+        stream = generator(self.run_seed, "update", update, self.global_rank)
         samples = self.controller(settings.samples, stream)
         batch_count = 1 if settings.advantage == "standardized" else settings.samples
         numbers = torch.randint(len(self._held_out), (batch_count,), generator=stream).tolist()
@@ -280,14 +281,11 @@ class ENASSearch(ENASModule):
 
     # Checkpoints
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint[KEY]["history"] = self.history
+    def progress_record(self) -> list[dict[str, float]]:
+        return self.history
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self.history = list(checkpoint[KEY]["history"])
-        self._drawn = (None, [])
+    def restore_progress(self, record: list[dict[str, float]]) -> None:
+        self.history, self._drawn = record, (None, [])
 
     @classmethod
     def saved_arguments(cls, checkpoint: dict[str, Any], **overrides: Any) -> dict[str, Any]:

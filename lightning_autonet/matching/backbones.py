@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_autonet.core.layers import ConvBN
 from lightning_autonet.core.spec import DataSpec
 
 
@@ -11,7 +12,9 @@ def conv4(spec: DataSpec, channels: int = 64) -> nn.Module:
     """The paper's four blocks. The last has no ReLU, so that cosines can use their negative half."""
     layers: list[nn.Module] = []
     for block in range(4):
-        layers += [nn.Conv2d(channels if block else spec.in_channels, channels, 3, padding=1), nn.BatchNorm2d(channels)]
+        layer = ConvBN(channels if block else spec.in_channels, channels, 3, bias=True)
+        layer.conv.reset_parameters()  # torch's default, not He's
+        layers.append(layer)
         if min(spec.image_size) >> block > 1:
             layers.append(nn.MaxPool2d(2))
         if block < 3:

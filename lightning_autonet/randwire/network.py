@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from lightning_autonet.core.cost import count_macs
 from lightning_autonet.core.errors import InputError, require_at_least, require_between
-from lightning_autonet.core.layers import ConvBN, classifier, depthwise, relu_conv_bn, stem
+from lightning_autonet.core.layers import ConvBN, classifier, depthwise, pool, relu_conv_bn, stem
 from lightning_autonet.core.spec import DataSpec, ImageSize, Normalize, as_pair
+from lightning_autonet.randwire.aggregate import aggregate
 from lightning_autonet.randwire.graphs import MAX_NODES, Graph, WattsStrogatz, WiringLike, draw_graphs
 
 Regime = Literal["auto", "small", "regular", "compact"]
@@ -34,27 +35,21 @@ class Node(nn.Module):
         if operation == "conv":
             self.transform = ConvBN(in_channels, channels, 3, stride)
         else:
-            spatial: nn.Module
-            if operation == "separable":
-                spatial = depthwise(in_channels, 3, stride)
-            elif operation == "max_pool":
-                spatial = nn.MaxPool2d(3, stride, 1)
-            else:
-                spatial = nn.AvgPool2d(3, stride, 1, count_include_pad=False)
+            spatial = depthwise(in_channels, 3, stride) if operation == "separable" else pool(operation, stride)
             self.transform = nn.Sequential(spatial, ConvBN(in_channels, channels))
 
-    def forward(self, inputs: Sequence[Tensor]) -> Tensor:
+    def forward(self, inputs: Sequence[Tensor], kept: Tensor | None) -> Tensor:
+        """``kept`` is false for each edge that carries zeros."""
         if self.edge_logits is None:
-            return self.transform(inputs[0].relu())
-        weights = self.edge_logits.sigmoid().unbind()
-        total = inputs[0] * weights[0]
-        for x, weight in zip(inputs[1:], weights[1:], strict=True):
-            total.addcmul_(x, weight)
-        return self.transform(total.relu_())
+            return self.transform(inputs[0].relu() if kept is None else inputs[0].relu() * kept)
+        weights = self.edge_logits.sigmoid()
+        return self.transform(aggregate(weights if kept is None else weights * kept, inputs))
 
 
 class Stage(nn.Module):
     """One graph. Its sources read the stage's input, and its output is the mean of its sinks."""
+
+    droppable: Tensor
 
     def __init__(
         self, graph: Graph, in_channels: int, channels: int, stride: int, operation: Operation, edge_drop: float
@@ -63,7 +58,9 @@ class Stage(nn.Module):
         self.graph, self.edge_drop = graph, edge_drop
         self.inputs, self.sinks = graph.predecessors(), graph.sinks()
         self.last_reader = dict(graph.edges)  # edges are sorted, so each node's last target wins
-        self.droppable = [(source, target) for source, target in graph.edges if len(self.inputs[target]) > 1]
+        self.in_edges = [(source, target) for target, sources in enumerate(self.inputs) for source in sources]
+        droppable = [place for place, (_, target) in enumerate(self.in_edges) if len(self.inputs[target]) > 1]
+        self.register_buffer("droppable", torch.tensor(droppable, dtype=torch.long), persistent=False)
         self.nodes = nn.ModuleList(
             Node(len(inputs), channels, channels, 1, operation)
             if inputs
@@ -73,18 +70,27 @@ class Stage(nn.Module):
 
     def forward(self, x: Tensor, cut: Collection[Edge] = ()) -> Tensor:
         """Edges in ``cut`` carry zeros; a sink cut from ``OUTPUT`` is left out of the mean."""
-        if self.training and self.edge_drop and self.droppable and torch.rand(()) < self.edge_drop:
-            cut = [*cut, self.droppable[int(torch.randint(len(self.droppable), ()))]]
         x = x.relu()  # once for all sources
         outputs: dict[int, Tensor] = {}
-        for target, (node, sources) in enumerate(zip(self.nodes, self.inputs, strict=True)):
-            inputs = []
-            for source in sources:
-                output = outputs.pop(source) if self.last_reader[source] == target else outputs[source]
-                inputs.append(output * 0 if (source, target) in cut else output)
-            outputs[target] = node(inputs) if sources else node.transform(x)  # type: ignore[operator]
-        kept = [outputs[sink] for sink in self.sinks if (sink, OUTPUT) not in cut] or [outputs[self.sinks[0]] * 0]
-        return sum(kept[1:], kept[0]) / len(kept)
+        for target, (node, sources, kept) in enumerate(zip(self.nodes, self.inputs, self._kept(cut), strict=True)):
+            inputs = [
+                outputs.pop(source) if self.last_reader[source] == target else outputs[source] for source in sources
+            ]
+            outputs[target] = node(inputs, kept) if sources else node.transform(x)  # type: ignore[operator]
+        ends = [outputs[sink] for sink in self.sinks if (sink, OUTPUT) not in cut] or [outputs[self.sinks[0]] * 0]
+        return sum(ends[1:], ends[0]) / len(ends)
+
+    def _kept(self, cut: Collection[Edge]) -> Sequence[Tensor | None]:
+        """For each node, which of its edges work. Edge drop is drawn on the device, so nothing waits for the draw."""
+        device, degrees = self.droppable.device, [len(sources) for sources in self.inputs]
+        if cut:
+            return torch.tensor([edge not in cut for edge in self.in_edges], device=device).split(degrees)
+        if not (self.training and self.edge_drop and len(self.droppable)):
+            return [None] * len(degrees)
+        chosen = self.droppable[torch.randint(len(self.droppable), (1,), device=device)]
+        spared = torch.rand((), device=device) >= self.edge_drop
+        masks = (spared | (torch.arange(len(self.in_edges), device=device) != chosen)).split(degrees)
+        return [mask if degree > 1 else None for mask, degree in zip(masks, degrees, strict=True)]
 
     def edge_weights(self) -> dict[Edge, float]:
         weights = {}
@@ -153,7 +159,7 @@ class Body(nn.Module):
             stem_halvings, stem_width = 1, width // 2
             self.stem = nn.Sequential(ConvBN(spec.in_channels, stem_width, 3, 2))
             if regime == "small":
-                self.stem.append(relu_conv_bn(stem_width, width, 3, 2))
+                self.stem.append(relu_conv_bn(stem_width, width, 3, 2, inplace=True))
                 stem_halvings, stem_width = 2, width
 
         self.channels = [width * 2**index for index in range(len(graphs))]

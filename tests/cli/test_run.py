@@ -27,6 +27,7 @@ from tests.helpers import (
     write_treebank,
 )
 
+OVERLAYS = ("enas/paper-controller", "matching/pretrained")
 COMMAND = [sys.executable, "-m", "lightning_autonet"]
 SMALL_RANDWIRE = "--config randwire/digits --model.channels 4 --model.nodes 5 --trainer.check_val_every_n_epoch 1"
 SMALL_ENAS = "--config enas/digits --model.space.layers 1 --model.space.nodes 1"
@@ -40,7 +41,7 @@ def files_in(folder):
     return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("preset", [name for name in preset_files() if "paper-controller" not in name])
+@pytest.mark.parametrize("preset", [name for name in preset_files() if name not in OVERLAYS])
 def test_every_preset_runs(preset):
     options = f"run --config {preset} {BRIEF_ENAS if preset.startswith('enas') else BRIEF}"
     if preset == "matching/ptb":

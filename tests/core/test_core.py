@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from lightning_autonet.core.cost import count_macs
+from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.files import replacing
 from lightning_autonet.core.layers import ConvBN
 from lightning_autonet.core.metrics import Tally, interval95
@@ -61,6 +62,6 @@ def test_a_failed_write_leaves_the_old_file_whole(tmp_path):
             raise OSError("disk full")
 
     Path("file").write_text("old")
-    with pytest.raises(OSError, match="disk full"):
+    with pytest.raises(InputError, match="disk full"):
         write_half()
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("file", "old")]

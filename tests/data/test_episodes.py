@@ -74,7 +74,9 @@ def test_impossible_episodes_are_refused_at_setup():
 @pytest.mark.parametrize(("classes", "splits"), [(2, ["train"]), (4, ["train", "test"])])
 def test_as_few_as_two_classes_train_and_a_missing_split_is_explained(classes, splits):
     images, labels = patterns(classes, 6).tensors
-    data = EpisodicDataModule([(image, f"kind {7 * label}") for image, label in zip(images, labels.tolist(), strict=True)])
+    data = EpisodicDataModule(
+        [(image, f"kind {7 * label}") for image, label in zip(images, labels.tolist(), strict=True)]
+    )
     with pytest.warns(UserWarning, match="leave no two to hold out"):
         assert list(data.class_names()) == splits
     assert next(iter(data.train_dataloader()))[1].unique().tolist() == [0, 1]

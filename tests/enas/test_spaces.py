@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks import plain
 from lightning_autonet import Architecture, Choice, DataSpec, MacroSpace, MicroSpace, RecurrentSpace
 from lightning_autonet.core.cost import count_macs, count_parameters
 from lightning_autonet.enas.spaces import macro, micro, recurrent
@@ -104,6 +105,19 @@ def test_the_macro_network_equals_the_obvious_loop(shared, seed):
     torch.testing.assert_close(network(images, choices), expected, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.usefixtures("fast_routes")
+@given(seed=st.integers(0, 1000))
+def test_a_shared_macro_child_has_the_plain_outputs_and_gradients(seed):
+    space, images = MacroSpace(6, 4, 0.0), torch.rand(2, 3, 8, 8).double()
+    network, choices = space.shared_network(DataSpec(3)).double(), space.random_choices(random.Random(seed))
+    outputs = network(images, choices), plain.macro(network, images, choices)
+    torch.testing.assert_close(*outputs)
+    weights = list(network.parameters())
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.square().sum(), weights, materialize_grads=True) for y in outputs)
+    )
+
+
 def test_factorized_reduction_reads_even_and_odd_pixels():
     layer, x = FactorizedReduction(3, 4), torch.randn(2, 3, 6, 6)
     halves = F.conv2d(x[..., ::2, ::2], layer.even.weight), F.conv2d(x[..., 1::2, 1::2], layer.odd.weight)
@@ -115,7 +129,7 @@ def test_drop_path_grows_with_progress_and_is_off_in_evaluation():
     images = torch.rand(8, 3, 8, 8)
     assert not torch.equal(network(images), network(images))
     assert torch.equal(network.eval()(images), network(images))
-    network.train().progress = 0
+    network.train().progress.zero_()
     assert torch.equal(network(images), network(images))
 
 
@@ -125,28 +139,20 @@ def test_the_recurrent_cell_equals_the_equations_shared_or_alone(seed):
     choices, spec = space.random_choices(random.Random(seed)), DataSpec(7, text=True)
     shared, alone = space.shared_network(spec).double(), space.network(spec, choices).double()
     alone.load_state_dict({name: shared.state_dict()[name] for name in alone.state_dict()})
-    tokens, cell = torch.randint(7, (3, 6)), space.cell(choices)
+    tokens = torch.randint(7, (3, 6))
 
-    state, expected = torch.zeros(3, 5).double(), []
-    for x in alone.embedding[tokens].unbind(1):
-        nodes = []
-        for node, (source, activation) in enumerate(cell):
-            weight, before = alone.cell.weights[f"{node}_{source}"], nodes[source] if node else state
-            product = (
-                before @ weight if node else torch.cat([x, state], 1) @ torch.cat([alone.cell.input_weight, weight])
-            )
-            gate = product[:, 5:].sigmoid()
-            nodes.append(gate * recurrent.ACTIVATIONS[activation](product[:, :5]) + (1 - gate) * before)
-        state = torch.stack([value for node, value in enumerate(nodes) if all(node != s for s, _ in cell)]).mean(0)
-        expected.append(state @ alone.embedding.T)
-    expected = torch.stack(expected, 1)
-
+    oracle = plain.Recurrent(alone)
+    expected = oracle(tokens, choices)
     first, carried = alone(tokens[:, :2])
     logits = torch.cat([first, alone(tokens[:, 2:], carried)[0]], 1)
     torch.testing.assert_close(logits, expected)
     torch.testing.assert_close(shared(tokens, choices=choices)[0], expected)
-    weights = list(alone.parameters())
-    torch.testing.assert_close(*(torch.autograd.grad(output.square().sum(), weights) for output in (logits, expected)))
+    for output in (logits, expected):
+        output.square().sum().backward()
+    for mine in alone.parameters():
+        mine.data = mine.grad
+    gradients = list(plain.Recurrent(alone).parameters())  # ours, rearranged as the oracle holds its weights
+    torch.testing.assert_close(gradients, [weight.grad for weight in oracle.parameters()])
 
 
 @pytest.mark.parametrize("setting", ["word_dropout", "input_dropout", "state_dropout", "output_dropout"])

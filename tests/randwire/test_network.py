@@ -2,10 +2,8 @@ import copy
 import weakref
 from statistics import fmean
 
-import networkx as nx
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -13,6 +11,7 @@ from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign, box_iou
 
+from benchmarks import plain
 from lightning_autonet import ErdosRenyi, InputError, WattsStrogatz, build_randwire
 from lightning_autonet.core.cost import count_macs, count_parameters
 from lightning_autonet.randwire.damage import measure_damage
@@ -52,44 +51,6 @@ def test_a_target_in_multiply_adds_chooses_the_width():
         build_randwire(target_macs=10, **options)
 
 
-def plain_conv_bn(layer, x, stride=1):
-    bn, weight = layer.bn, layer.conv.weight
-    x = F.conv2d(x, weight, stride=stride, padding=weight.shape[2] // 2)
-    return F.batch_norm(x, bn.running_mean.clone(), bn.running_var.clone(), bn.weight, bn.bias, bn.training)
-
-
-def plain_stage(stage, x, operation, without_node=None, without_edge=None):
-    """The paper's equations, one node after another."""
-    graph, outputs = nx.DiGraph(stage.graph.edges), []
-    graph.add_nodes_from(range(stage.graph.nodes))
-    for number, node in enumerate(stage.nodes):
-        sources = sorted(graph.pred[number])
-        inputs = [outputs[u] * (u != without_node and (u, number) != without_edge) for u in sources] or [x]
-        total = torch.stack(inputs, -1) @ node.edge_logits.sigmoid() if len(inputs) > 1 else inputs[0]
-        y, stride = total.relu(), 1 if sources else 2
-        if operation == "conv":
-            outputs.append(plain_conv_bn(node.transform, y, stride))
-            continue
-        if operation == "separable":
-            y = F.conv2d(y, node.transform[0].weight, stride=stride, padding=1, groups=y.shape[1])
-        else:
-            y = (
-                F.max_pool2d(y, 3, stride, 1)
-                if operation == "max_pool"
-                else F.avg_pool2d(y, 3, stride, 1, count_include_pad=False)
-            )
-        outputs.append(plain_conv_bn(node.transform[1], y))
-    sinks = [outputs[node] for node in graph if not graph.succ[node] and node != without_node]
-    return torch.stack(sinks).mean(0) if sinks else torch.zeros_like(outputs[-1])
-
-
-def plain_network(network, images, operation="separable", damaged=None, **removal):
-    x = plain_conv_bn(network.body.stem[1][1], plain_conv_bn(network.body.stem[0], images, 2).relu(), 2)
-    for index, stage in enumerate(network.stages):
-        x = plain_stage(stage, x, operation, **(removal if index == damaged else {}))
-    return network.classifier(plain_conv_bn(network.widen[1], x.relu()).mean((2, 3)))
-
-
 def unsettled(wiring, seed=0, **options):
     """A small network in which no weight or statistic is at its default."""
     network = build_randwire(wiring, seed, channels=4, nodes=8, num_classes=3, **options).double()
@@ -100,6 +61,7 @@ def unsettled(wiring, seed=0, **options):
     return network
 
 
+@pytest.mark.usefixtures("fast_routes")
 @pytest.mark.parametrize("wiring", WIRINGS, ids=repr)
 @settings(max_examples=8)
 @given(seed=st.integers(0, 999), operation=st.sampled_from(["separable", "conv", "max_pool", "avg_pool"]))
@@ -107,7 +69,7 @@ def test_outputs_and_gradients_equal_the_plain_equations(wiring, seed, operation
     network, images = unsettled(wiring, seed, operation=operation), torch.randn(3, 3, 64, 50).double()
     for training in (True, False):
         network.train(training)
-        expected, actual = plain_network(network, images, operation), copy.deepcopy(network)
+        expected, actual = plain.randwire(network, images, operation), copy.deepcopy(network)
         logits = actual(images)
         torch.testing.assert_close(logits, expected)
         torch.testing.assert_close(
@@ -119,7 +81,7 @@ def test_outputs_and_gradients_equal_the_plain_equations(wiring, seed, operation
 def test_isolated_nodes_are_both_source_and_sink():
     network, images = unsettled(ErdosRenyi(0)).eval(), torch.randn(1, 3, 32, 32).double()
     assert network.stages[0].sinks == list(range(8))
-    torch.testing.assert_close(network(images), plain_network(network, images))
+    torch.testing.assert_close(network(images), plain.randwire(network, images))
 
 
 def test_damage_equals_removing_each_part_by_hand():
@@ -132,7 +94,7 @@ def test_damage_equals_removing_each_part_by_hand():
     for r in removals:
         edges = network.stages[r.stage].graph.edges
         removal = {"without_node": r.source} if r.kind == "node" else {"without_edge": (r.source, r.target)}
-        wrong = plain_network(network, images, damaged=r.stage, **removal).argmax(1) != labels
+        wrong = plain.randwire(network, images, damaged=r.stage, **removal).argmax(1) != labels
         assert r.accuracy_lost == pytest.approx(float(wrong.float().mean()))
         assert r.degree == sum(u == r.source if r.kind == "node" else v == r.target for u, v in edges)
 

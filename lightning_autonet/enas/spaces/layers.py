@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_autonet.core.kernels import BatchNorm
 from lightning_autonet.core.layers import ConvBN, conv, depthwise, stem
 from lightning_autonet.core.spec import DataSpec
 
@@ -20,10 +21,6 @@ def separable(channels: int, kernel: int, stride: int = 1) -> nn.Sequential:
     return nn.Sequential(depthwise(channels, kernel, stride), ConvBN(channels, channels))
 
 
-def pool(name: str, stride: int = 1) -> nn.Module:
-    return nn.MaxPool2d(3, stride, 1) if name == "max_pool" else nn.AvgPool2d(3, stride, 1, count_include_pad=False)
-
-
 class FactorizedReduction(nn.Module):
     """Halves the resolution. Half of the channels come from the even pixels and half from the odd ones."""
 
@@ -31,10 +28,13 @@ class FactorizedReduction(nn.Module):
         super().__init__()
         self.even = conv(in_channels, channels // 2)
         self.odd = conv(in_channels, channels - channels // 2)
-        self.bn = nn.BatchNorm2d(channels)
+        self.bn = BatchNorm(channels)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[2] % 2 or x.shape[3] % 2:
             x = F.pad(x, (0, x.shape[3] % 2, 0, x.shape[2] % 2))
-        # Sliced, not strided: on AVX2, torch's narrow channels-last 1×1 convolution corrupts memory at stride 2.
-        return self.bn(torch.cat([self.even(x[:, :, ::2, ::2]), self.odd(x[:, :, 1::2, 1::2])], dim=1))
+        # The diagonal of each 2×2 block. Slices would give gradients that are not channels-last, and on AVX2
+        # torch's narrow channels-last 1×1 convolution corrupts memory at stride 2.
+        blocks = x.permute(0, 2, 3, 1).unflatten(2, (-1, 2)).unflatten(1, (-1, 2))  # [N, H/2, 2, W/2, 2, C]
+        even, odd = (part.permute(0, 3, 1, 2) for part in blocks.diagonal(0, 2, 4).movedim(4, 0).contiguous().unbind())
+        return self.bn(torch.cat([self.even(even), self.odd(odd)], dim=1))

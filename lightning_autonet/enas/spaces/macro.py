@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_autonet.core.errors import require_between
-from lightning_autonet.core.layers import ConvBN, classifier, relu_conv_bn
+from lightning_autonet.core.kernels import BatchNorm
+from lightning_autonet.core.layers import ConvBN, classifier, pool, relu_conv_bn
 from lightning_autonet.core.spec import DataSpec, Normalize
 from lightning_autonet.enas.decisions import Anchor, Choice, Choices, Skips, Step
 from lightning_autonet.enas.spaces.base import SearchSpace
@@ -16,7 +17,6 @@ from lightning_autonet.enas.spaces.layers import (
     MAX_LAYERS,
     FactorizedReduction,
     image_stem,
-    pool,
     separable,
 )
 
@@ -86,7 +86,7 @@ class SharedLayer(nn.Module):
     def __init__(self, channels: int, first: bool) -> None:
         super().__init__()
         self.operations = nn.ModuleDict({name: operation(name, channels) for name in OPERATIONS})
-        self.merge = nn.Identity() if first else nn.BatchNorm2d(channels)
+        self.merge = nn.Identity() if first else BatchNorm(channels)
 
     def forward(self, x: Tensor, name: str, skips: list[Tensor]) -> Tensor:
         return self.merge(sum(skips, self.operations[name](x).relu()))

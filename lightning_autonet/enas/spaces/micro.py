@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_autonet.core.errors import require_between
-from lightning_autonet.core.layers import ConvBN, classifier, conv, relu_conv_bn
+from lightning_autonet.core.kernels import BatchNorm
+from lightning_autonet.core.layers import ConvBN, classifier, conv, pool, relu_conv_bn
 from lightning_autonet.core.spec import DataSpec, Normalize
 from lightning_autonet.enas.decisions import Anchor, Choice, Choices, Link, Step
 from lightning_autonet.enas.spaces.base import SearchSpace
@@ -17,7 +18,6 @@ from lightning_autonet.enas.spaces.layers import (
     MAX_LAYERS,
     FactorizedReduction,
     image_stem,
-    pool,
     separable,
 )
 
@@ -101,12 +101,28 @@ def loose_ends(cell: Cell) -> list[int]:
 
 
 def operation(name: str, channels: int, stride: int = 1) -> nn.Module:
+    """A separable operation starts with a ReLU, which ``Nodes`` applies."""
     if name.startswith("separable"):
         kernel = int(name[-1])
-        return nn.Sequential(nn.ReLU(), separable(channels, kernel, stride), nn.ReLU(True), separable(channels, kernel))
+        return nn.Sequential(separable(channels, kernel, stride), nn.ReLU(True), separable(channels, kernel))
     if name == "identity":
         return nn.Identity() if stride == 1 else FactorizedReduction(channels, channels)
     return pool(name, stride)
+
+
+class Nodes:
+    """A cell's nodes so far. All operations that read a node through a ReLU share one."""
+
+    def __init__(self, older: Tensor, newer: Tensor) -> None:
+        self.values = [older, newer]
+        self.rectified: dict[int, Tensor] = {}
+
+    def input_for(self, source: int, name: str) -> Tensor:
+        if not name.startswith("separable"):
+            return self.values[source]
+        if source not in self.rectified:
+            self.rectified[source] = self.values[source].relu()
+        return self.rectified[source]
 
 
 def adapter(in_channels: int, channels: int, halve: bool = False) -> nn.Module:
@@ -132,22 +148,22 @@ class SharedCell(nn.Module):
             for name in OPERATIONS
         )
         self.project = conv((nodes + 2) * channels, channels)  # one block of columns for each node
-        self.bn = nn.BatchNorm2d(channels)
+        self.bn = BatchNorm(channels)
         self.out_channels = channels
 
     def forward(self, older: Tensor, newer: Tensor, cell: Cell) -> tuple[Tensor, Tensor]:
         if self.reduce is not None:
             older, newer = newer, self.reduce(newer)
-        nodes = [self.older(older), self.newer(newer)]
+        nodes = Nodes(self.older(older), self.newer(newer))
         for node, branches in enumerate(cell, start=2):
             left, right = (
-                self.operations[f"{node}_{side}_{source}_{name}"](nodes[source])
+                self.operations[f"{node}_{side}_{source}_{name}"](nodes.input_for(source, name))
                 for side, (source, name) in zip(SIDES, branches, strict=True)
             )
-            nodes.append(left + right)
+            nodes.values.append(left + right)
         loose = loose_ends(cell)
         blocks = self.project.weight.split(self.out_channels, dim=1)
-        output = torch.cat([nodes[node] for node in loose], dim=1).relu_()
+        output = torch.cat([nodes.values[node] for node in loose], dim=1).relu_()
         return newer, self.bn(F.conv2d(output, torch.cat([blocks[node] for node in loose], dim=1)))
 
 
@@ -171,20 +187,25 @@ class FixedCell(nn.Module):
         )
         self.out_channels = len(self.loose) * channels
 
-    def forward(self, older: Tensor, newer: Tensor, drop_path: float) -> tuple[Tensor, Tensor]:
-        nodes = [self.older(older), self.newer(newer)]
+    def forward(self, older: Tensor, newer: Tensor, drop_path: Tensor | None) -> tuple[Tensor, Tensor]:
+        nodes = Nodes(self.older(older), self.newer(newer))
         operations = iter(self.operations)
         for branches in self.cell:
             left, right = (
-                _drop_path(next(operations)(nodes[source]), 0 if name == "identity" else drop_path)
+                _drop_path(next(operations)(nodes.input_for(source, name)), None if name == "identity" else drop_path)
                 for source, name in branches
             )
-            nodes.append(left + right)
-        return newer, torch.cat([output(nodes[node]) for node, output in zip(self.loose, self.outputs, strict=True)], 1)
+            nodes.values.append(left + right)
+        return newer, torch.cat(
+            [output(nodes.values[node]) for node, output in zip(self.loose, self.outputs, strict=True)], 1
+        )
 
 
-def _drop_path(x: Tensor, probability: float) -> Tensor:
-    return x * F.dropout(x.new_ones(len(x), 1, 1, 1), probability) if probability else x
+def _drop_path(x: Tensor, probability: Tensor | None) -> Tensor:
+    if probability is None:
+        return x
+    kept = torch.rand(len(x), 1, 1, 1, device=x.device) >= probability
+    return x * (kept / (1 - probability)).to(x.dtype)
 
 
 class AuxiliaryHead(nn.Module):
@@ -203,10 +224,13 @@ class AuxiliaryHead(nn.Module):
 class MicroNetwork(nn.Module):
     """The shared network if ``choices`` is None, and otherwise that one child."""
 
+    progress: Tensor
+
     def __init__(self, space: MicroSpace, spec: DataSpec, choices: Choices | None) -> None:
         super().__init__()
         self.space = space
-        self.progress = 1.0  # the share of training done, with which drop path grows
+        # The share of training done, with which drop path grows. As a number, each value would be compiled anew.
+        self.register_buffer("progress", torch.tensor(1.0), persistent=False)
         self.reductions = (space.layers // 3, 2 * (space.layers // 3) + 1)
         self.normalize = Normalize(spec)
         self.stem = image_stem(spec, 3 * space.channels)
@@ -236,10 +260,14 @@ class MicroNetwork(nn.Module):
         """Logits; in training with an auxiliary head, its logits too."""
         older = newer = self.stem(self.normalize(images))
         sampled = [self.space.cell(choices, name) for name in CELLS] if choices else None
-        drop_path = self.training * self.space.drop_path * self.progress / len(self.cells)
+        dropping = self.training and self.space.drop_path > 0
         auxiliary_logits = None
         for index, cell in enumerate(self.cells):
-            older, newer = cell(older, newer, sampled[index in self.reductions] if sampled else drop_path * (index + 1))
+            if sampled:
+                older, newer = cell(older, newer, sampled[index in self.reductions])
+            else:
+                at_the_end = self.space.drop_path * (index + 1) / len(self.cells)
+                older, newer = cell(older, newer, self.progress * at_the_end if dropping else None)
             if self.training and self.auxiliary is not None and index == self.reductions[1] + 1:
                 auxiliary_logits = self.auxiliary(newer)
         logits = self.classifier(self.dropout(newer.relu().mean((2, 3))))

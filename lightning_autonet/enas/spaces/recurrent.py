@@ -12,6 +12,7 @@ from lightning_autonet.core.errors import require_at_least, require_between
 from lightning_autonet.core.spec import DataSpec
 from lightning_autonet.enas.decisions import Anchor, Choice, Choices, Link, Step
 from lightning_autonet.enas.spaces.base import SearchSpace
+from lightning_autonet.enas.spaces.window import WindowProduct
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
@@ -111,7 +112,10 @@ class HighwayCell(nn.Module):
     def forward(self, inputs: Tensor, state: Tensor | None, choices: Choices | None = None) -> tuple[Tensor, Tensor]:
         """Inputs [batch, time, hidden] and a state [batch, hidden] to each step's output and the last state."""
         cell = self.space.cell(self.choices or choices or {})
-        weights = [self.weights[f"{node}_{source}"] for node, (source, _) in enumerate(cell)]
+        rows, steps, _ = inputs.shape
+        products = [
+            WindowProduct(self.weights[f"{node}_{source}"], steps, rows) for node, (source, _) in enumerate(cell)
+        ]
         ends, read = leaves(cell), {source for source, _ in cell}
         state = inputs.new_zeros(len(inputs), inputs.shape[2]) if state is None else state
         dropping = self.training and self.space.state_dropout
@@ -121,8 +125,8 @@ class HighwayCell(nn.Module):
         for projected in (inputs.transpose(0, 1) @ self.input_weight).unbind():
             values = {-1: state}
             masked = {-1: state if mask is None else state * mask}
-            for node, ((source, activation), weight) in enumerate(zip(cell, weights, strict=True)):
-                product = masked[source] @ weight if node else torch.addmm(projected, masked[source], weight)
+            for node, ((source, activation), multiply) in enumerate(zip(cell, products, strict=True)):
+                product = multiply(masked[source]) if node else multiply(masked[source]) + projected
                 candidate, gate = product.to(state.dtype).chunk(2, dim=1)
                 values[node] = torch.lerp(values[source], ACTIVATIONS[activation](candidate), gate.sigmoid())
                 if node in read:

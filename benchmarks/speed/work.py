@@ -1,0 +1,38 @@
+"""What one side of a speed row is."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from lightning import Trainer
+from torch.utils.data import TensorDataset
+
+DEVICE = torch.device("cuda" if torch.cuda.device_count() else "cpu")
+QUIET: dict[str, Any] = dict.fromkeys(
+    ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+)
+ONE_EPOCH: dict[str, Any] = QUIET | {"max_epochs": 1, "limit_val_batches": 0, "devices": 1, "accelerator": DEVICE.type}
+
+
+class Work(NamedTuple):
+    run: Callable[[], object]
+    macs: int = 0  # multiply-adds in one run, with a backward pass counted as two forward ones
+    what: str = ""
+    scale: float = 1.0  # what the time is multiplied by, where a run is a part of the row's work
+
+
+Side = Callable[[bool], Work]  # of whether the size is the large one
+
+
+def trainer() -> Trainer:
+    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    return Trainer(**ONE_EPOCH)
+
+
+def noise(count: int, classes: int, channels: int, side: int) -> TensorDataset:
+    """Speed does not depend on what the images show."""
+    return TensorDataset(torch.rand(count, channels, side, side), torch.arange(count) % classes)
