@@ -60,16 +60,23 @@ def convolve_and_normalize_patches(x: Tensor, conv: nn.Conv2d, bn: BatchNorm) ->
     """``bn(conv(x))`` for a first layer. Its patches are far smaller than its output, and their mean and covariance
     give the output's statistics, so normalisation folds into the weights even in training."""
     size, stride = conv.kernel_size[0], conv.stride[0]
-    windows = F.pad(x, [size // 2] * 4).unfold(2, size, stride).unfold(3, size, stride)  # [N, C, H, W, size, size]
+    centre = x.detach().mean()  # taken out first, or else the gradient would lose digits to cancellation
+    x = F.pad(x, [size // 2] * 4) - centre
+    windows = x.unfold(2, size, stride).unfold(3, size, stride)  # [N, C, H, W, size, size]
     patches, weight = windows.permute(1, 4, 5, 0, 2, 3).flatten(0, 2).flatten(1), conv.weight.flatten(1)
     mean = patches.mean(1)
     patches = patches - mean[:, None]
     variance = ((weight @ (patches @ patches.T / patches.shape[1])) * weight).sum(1).clamp(min=0)
-    bn.track(weight @ mean if conv.bias is None else weight @ mean + conv.bias, variance, patches.shape[1])
+    mean = weight @ mean if conv.bias is None else weight @ mean + conv.bias
+    bn.track(mean + centre * weight.sum(1), variance, patches.shape[1])
+    return F.conv2d(x, *folded(conv, bn, mean, variance), stride)
+
+
+def folded(conv: nn.Conv2d, bn: nn.BatchNorm2d, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight and bias that make ``bn(conv(x))`` one convolution, given the statistics of ``conv(x)``."""
     gain = bn.weight * (variance + bn.eps).rsqrt()
-    shift = bn.bias if conv.bias is None else bn.bias + 0 * conv.bias  # DDP expects a gradient for every weight
-    output = torch.addmm(shift, patches.T, (weight * gain[:, None]).T)
-    return output.view(len(x), *windows.shape[2:4], -1).permute(0, 3, 1, 2)
+    bias = bn.bias - gain * (mean if conv.bias is None else mean - conv.bias)
+    return conv.weight * gain[:, None, None, None], bias
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -79,7 +86,7 @@ def _rows(x: Tensor) -> Tensor:
 
 
 def _along(rows: Tensor, *per_channel: Tensor) -> tuple[Tensor, ...]:
-    return torch.stack(per_channel)[:, None].expand(-1, rows.shape[1] // len(per_channel[0]), -1).flatten(1).unbind()
+    return torch.stack(per_channel).repeat(1, rows.shape[1] // len(per_channel[0])).unbind()
 
 
 class _Normalize(Function):

@@ -11,6 +11,7 @@ from lightning_autonet.core.kernels import (
     Depthwise,
     MaxPool,
     convolve_and_normalize_patches,
+    folded,
     on_fast_route,
 )
 
@@ -47,10 +48,7 @@ class ConvBN(nn.Module):
             if self.is_first_layer and isinstance(bn, BatchNorm) and on_fast_route(x, growth=16):  # not SyncBatchNorm
                 return convolve_and_normalize_patches(x, self.conv, bn)
             return bn(self.conv(x))
-        mean = bn.running_mean if self.conv.bias is None else bn.running_mean - self.conv.bias
-        scale = bn.weight * (bn.running_var + bn.eps).rsqrt()
-        weight, bias = self.conv.weight * scale[:, None, None, None], bn.bias - mean * scale
-        return F.conv2d(x, weight, bias, self.conv.stride, self.conv.padding)
+        return F.conv2d(x, *folded(self.conv, bn, bn.running_mean, bn.running_var), self.conv.stride, self.conv.padding)
 
 
 def relu_conv_bn(

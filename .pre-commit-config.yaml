@@ -1,0 +1,13 @@
+# The tools come from the environment that `make lint` sets up, so that they agree with CI.
+repos:
+  - repo: local
+    hooks:
+      - {id: ruff-check, name: ruff check, entry: .venv/bin/ruff check --fix, language: system, types: [python]}
+      - {id: ruff-format, name: ruff format, entry: .venv/bin/ruff format, language: system, types: [python]}
+      - {id: mypy, name: mypy, entry: .venv/bin/mypy, language: system, types: [python], pass_filenames: false}
+      - id: import-layers
+        name: import layers
+        entry: .venv/bin/lint-imports
+        language: system
+        types: [python]
+        pass_filenames: false
