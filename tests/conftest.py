@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+import sys
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -22,6 +23,8 @@ def isolated(tmp_path, monkeypatch):
     before = dict(os.environ)
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
     os.environ.update({f"WANDB_{name}_DIR": str(tmp_path / "wandb-home") for name in ("CACHE", "CONFIG", "DATA")})
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])  # for the tests' own callbacks in other processes
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     yield
     os.environ.clear()
     os.environ.update(before)
@@ -42,9 +45,13 @@ def treebank(real_data, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def pretrained():
+def downloads():
     if "AUTONET_TEST_DOWNLOADS" not in os.environ:
-        pytest.skip("AUTONET_TEST_DOWNLOADS is not set, so no pretrained model is downloaded")
+        pytest.skip("AUTONET_TEST_DOWNLOADS is not set, so nothing is downloaded")
+
+
+@pytest.fixture(scope="session")
+def pretrained(downloads):
     return "timm/resnet18.a1_in1k"
 
 

@@ -1,6 +1,7 @@
 import importlib
 import json
 import os
+import sys
 from pathlib import Path
 from random import Random
 
@@ -104,10 +105,20 @@ def cli(line, *more):
     return max(Path("runs").glob("*"), key=lambda folder: folder.stat().st_mtime_ns, default=None)
 
 
+def weights(path):
+    return torch.load(path)["state_dict"]
+
+
 def results_of(folder):
     return json.loads((folder / "results.json").read_text())
 
 
+COMMAND = [sys.executable, "-m", "lightning_autonet"]
+SMALL_RANDWIRE = "--config randwire/digits --model.channels 4 --model.nodes 5 --trainer.check_val_every_n_epoch 1"
+SMALL_ENAS = "--config enas/digits --model.space.layers 1 --model.space.nodes 1"
+SMALL_MATCHING = (
+    "--config matching/folder --data.dataset digits --data.image_size 8 --data.val_episodes 9 --data.test_episodes 9"
+)
 BRIEF = "--trainer.max_epochs 1 --trainer.limit_train_batches 2 --trainer.enable_progress_bar false"
 BRIEF_ENAS = (
     f"{BRIEF} --retrain.trainer.max_epochs 1 --retrain.trainer.limit_train_batches 2 --model.controller_updates 1 "

@@ -6,7 +6,6 @@ import sys
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -80,17 +79,6 @@ def test_resuming_gives_the_weights_of_an_unbroken_run(job, when, tmp_path):
     assert_same_state(resumed, model)
 
 
-@pytest.mark.parametrize("job", JOBS)
-@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
-def test_mixed_precision_trains(job, precision):
-    model, data = small_job(job)
-    plugin = MixedPrecision(precision, "cpu", torch.amp.GradScaler("cpu", 64.0) if precision == "16-mixed" else None)
-    fitted = trainer(plugins=[plugin], limit_train_batches=3)
-    fitted.fit(model, data)
-    assert fitted.callback_metrics[model.monitor[0]].isfinite()
-    assert fitted.optimizers[0].state  # no step was skipped for overflow
-
-
 def test_normalisation_is_the_training_splits_and_stays_with_the_model():
     data = ImageDataModule(patterns(), test_dataset=patterns(noise=5))
     model = RandWire.load_from_checkpoint(saved(RandWire(channels=4, nodes=5), data))
@@ -136,6 +124,19 @@ def test_a_loss_of_nan_stops_the_run(job):
         trainer().fit(model, loader, loader)
 
 
+@pytest.mark.parametrize("job", JOBS[:4])
+def test_a_checkpoint_carries_its_format_and_a_newer_one_is_refused(job):
+    model, data = small_job(job)
+    checkpoint = torch.load(saved(model, data, limit_train_batches=1))
+    assert checkpoint["lightning_autonet"]["format"] == 1
+    checkpoint["lightning_autonet"]["format"] = 2
+    torch.save(checkpoint, "newer.ckpt")
+    with pytest.raises(InputError, match="format 2, newer than 1"):
+        type(model).load_from_checkpoint("newer.ckpt")
+    with pytest.raises(InputError, match="format 2, newer than 1"):
+        trainer().fit(*small_job(job), ckpt_path="newer.ckpt")
+
+
 def test_checkpoints_are_checked(tmp_path):
     path = saved(*small_job("search"))
     with pytest.raises(InputError, match="is of ENASSearch, not RandWire"):
@@ -148,12 +149,9 @@ def test_checkpoints_are_checked(tmp_path):
         autonet.ENASSearch.load_from_checkpoint("edited.ckpt")
     assert not (tmp_path / "made").exists()
 
-    checkpoint["lightning_autonet"]["format"] += 1
-    torch.save(checkpoint, "newer.ckpt")
     torch.save({"model": nn.ReLU()}, "pickled.ckpt")
     (tmp_path / "cut.ckpt").write_bytes((tmp_path / path).read_bytes()[:5000])
     for name, message in [
-        ("newer", "Upgrade"),
         ("pickled", "run code"),
         ("cut", "cut short"),
         ("absent", "Check the path"),

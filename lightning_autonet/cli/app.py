@@ -27,6 +27,7 @@ NOISE = (
     ".*resuming from a checkpoint that ended before the epoch ended",
     ".*Total length of .* is zero",
     ".*LeafSpec",
+    ".*could be decompression bomb",  # at half of the size that is refused
     ".*both args and command line arguments",
     ".*There is a wandb run already in progress",
     ".*callbacks used to create the checkpoint need to be provided",

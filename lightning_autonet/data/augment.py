@@ -36,8 +36,9 @@ class Augmentation:
 
     def __call__(self, images: Tensor, mean: Tensor) -> Tensor:
         """``images`` is float [N, C, H, W]. Blanks get ``mean`` [C], which normalisation turns into zero."""
+        mean = _beside(images, mean)
         if self.flip:
-            images = torch.where(torch.rand(len(images), 1, 1, 1) < 0.5, images.flip(3), images)
+            images = torch.where(_beside(images, torch.rand(len(images), 1, 1, 1) < 0.5), images.flip(3), images)
         if self.rotate or self.zoom or self.shear:
             images = self._warp(images)
         elif self.shift:
@@ -52,7 +53,7 @@ class Augmentation:
         padded[:, rows : rows + height, columns : columns + width] = images.permute(0, 2, 3, 1)
         windows = padded.unfold(1, height, 1).unfold(2, width, 1).permute(0, 1, 2, 4, 5, 3)  # [N, top, left, H, W, C]
         top, left = torch.randint(2 * rows + 1, (count,)), torch.randint(2 * columns + 1, (count,))
-        return windows[torch.arange(count), top, left].permute(0, 3, 1, 2)
+        return windows[_beside(images, torch.stack([torch.arange(count), top, left])).unbind()].permute(0, 3, 1, 2)
 
     def _warp(self, images: Tensor) -> Tensor:
         count, _, height, width = images.shape
@@ -68,14 +69,19 @@ class Augmentation:
             ],
             dim=1,
         )
-        grid = F.affine_grid(matrix.view(count, 2, 3), list(images.shape), align_corners=False)
+        grid = F.affine_grid(_beside(images, matrix).view(count, 2, 3), list(images.shape), align_corners=False)
         return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
     def _cut_out(self, images: Tensor, mean: Tensor) -> Tensor:
         def band(side: int) -> Tensor:  # [N, side]
             length = round(self.cutout * side)
             offset = torch.arange(side) - torch.randint(side, (len(images), 1)) + length // 2
-            return (offset >= 0) & (offset < length)
+            return _beside(images, (offset >= 0) & (offset < length))
 
         square = band(images.shape[2])[:, None, :, None] & band(images.shape[3])[:, None, None, :]
         return torch.where(square, mean.view(-1, 1, 1), images)
+
+
+def _beside(images: Tensor, drawn: Tensor) -> Tensor:
+    """Draws are made on the CPU, so that they are the same wherever the images are kept."""
+    return drawn.to(images.device, non_blocking=True)

@@ -1,8 +1,11 @@
 """From image files and data set items to pixels of one size."""
 
 import math
+import os
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -19,20 +22,36 @@ from lightning_autonet.core.spec import ImageSize, as_pair
 
 LARGEST_INFERRED_SIDE = 224
 CENTRE_CROP_SHARE = 0.875  # 224 of 256
+DECODERS = min(8, os.cpu_count() or 1)
 Picture = Image.Image | Tensor
 
 
-def open_image(file: Path | IO[bytes], name: object = None) -> Image.Image:
+@contextmanager
+def _opened(file: str | Path | IO[bytes], name: object = None) -> Iterator[Image.Image]:
     try:
         with Image.open(file) as image:
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return image
+            yield image
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot read the image {name or file} ({error}). Replace or remove it.") from error
 
 
-def _size_of(picture: Picture) -> tuple[int, int]:
+def open_image(file: str | Path | IO[bytes], name: object = None, least_side: int | None = None) -> Image.Image:
+    """With ``least_side``, a large JPEG is decoded at a smaller scale, which is several times as fast."""
+    with _opened(file, name) as image:
+        if least_side:
+            image.draft(None, (least_side, least_side))
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        return image
+
+
+def check_header(file: str) -> None:
+    """Refuse a file that is no image, or too large a one, without decoding it."""
+    with _opened(file):
+        pass
+
+
+def size_of(picture: Picture) -> tuple[int, int]:
     return (picture.shape[1], picture.shape[2]) if isinstance(picture, Tensor) else picture.size[::-1]
 
 
@@ -54,6 +73,10 @@ class Framing:
     share: float = 1.0  # of the picture's side that a centred crop keeps
     random_crop: bool = False
 
+    def open(self, file: str | Path) -> Image.Image:
+        """The image, with more detail than any crop of it needs."""
+        return open_image(file, least_side=max(self.size) * (2 if self.share == 1 else 4))
+
     def __call__(self, picture: Picture) -> np.ndarray:
         """[H, W, C]: bytes, unless ``picture`` is a float tensor."""
         top, left, height, width = self._box(picture)
@@ -73,7 +96,7 @@ class Framing:
     def _box(self, picture: Picture) -> tuple[int, int, int, int]:
         if self.random_crop:
             return RandomResizedCrop.get_params(picture, scale=[0.08, 1.0], ratio=[3 / 4, 4 / 3])
-        full_height, full_width = _size_of(picture)
+        full_height, full_width = size_of(picture)
         scale = self.share * min(full_height / self.size[0], full_width / self.size[1])
         height, width = (max(1, round(side * scale)) for side in self.size)
         return (full_height - height) // 2, (full_width - width) // 2, height, width
@@ -95,12 +118,14 @@ class Pictures:
         stacked = np.stack([self.framing(self.read(self.keys[row])) for row in rows.tolist()])
         return torch.from_numpy(stacked).permute(0, 3, 1, 2)
 
-    def decoded(self) -> Tensor:
+    def decoded(self, threads: int = 1) -> Tensor:
         """Everything, decoded a part at a time so that the peak is little above the result."""
         first = self[torch.arange(1)]
         pixels = torch.empty(self.shape, dtype=first.dtype, memory_format=torch.channels_last)
-        for rows in torch.arange(len(pixels)).split(256):
-            pixels[rows] = self[rows]
+        parts = torch.arange(len(pixels)).split(64)
+        with ThreadPoolExecutor(threads) as decoders:
+            for rows, part in zip(parts, (decoders.map if threads > 1 else map)(self.__getitem__, parts), strict=True):
+                pixels[rows] = part
         return pixels
 
     def randomly_cropped(self) -> "Pictures":
@@ -110,7 +135,7 @@ class Pictures:
 def infer_framing(sample: Sequence[Picture], image_size: ImageSize | None, channels: int | None) -> Framing:
     """Fill in what the user left open: the median size, scaled down to at most 224 × 224 pixels, and the channels."""
     if image_size is None:
-        height, width = (statistics.median_low(sides) for sides in zip(*map(_size_of, sample), strict=True))
+        height, width = (statistics.median_low(sides) for sides in zip(*map(size_of, sample), strict=True))
         scale = min(1.0, LARGEST_INFERRED_SIDE / math.sqrt(height * width))
         image_size = max(1, round(height * scale)), max(1, round(width * scale))
     if channels is None:

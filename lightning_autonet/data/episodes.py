@@ -10,6 +10,8 @@ from torch import Tensor
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.seeding import generator
 
+BLOCK = 64  # episodes that are drawn together, which costs little more than drawing one
+
 
 class Pool(Protocol):
     """The labelled examples of one split."""
@@ -82,6 +84,7 @@ class EpisodeSampler:
         self.counts = pool.labels.bincount(minlength=len(pool.names))
         self.starts = self.counts.cumsum(0) - self.counts
         self.by_class = pool.labels.argsort(stable=True)
+        self._last_block: tuple[int, Tensor] | None = None
         if len(pool.names) < n_way:
             raise InputError(
                 f"{n_way}-way episodes need {n_way} classes, but the {split} split has {len(pool.names)}. "
@@ -95,26 +98,31 @@ class EpisodeSampler:
             )
 
     def draw(self, indices: Sequence[int]) -> Episodes:
-        per_class, shown = self.n_shot + self.n_query, self.n_way * self.n_shot
-        classes, noise = [], []
-        for index in indices:
-            random = generator(*self.key, index)
-            classes.append(torch.randperm(len(self.counts), generator=random)[: self.n_way])
-            noise.append(torch.rand(3, self.n_way, per_class, generator=random, dtype=torch.float64))
-        chosen = torch.stack(classes)  # [episodes, ways]
-        pick_noise, role_noise, order_noise = torch.stack(noise, dim=1)  # each [episodes, ways, per_class]
+        rows = torch.stack([self._block(index // BLOCK)[index % BLOCK] for index in indices])
+        sizes = [self.n_way * self.n_shot] * 2 + [self.n_way * self.n_query] * 2
+        support, support_labels, queries, query_labels = rows.split(sizes, dim=1)
+        return Episodes(self.pool, support, support_labels, queries, query_labels, self.n_way)
 
-        places = _distinct(self.counts[chosen], pick_noise).gather(2, role_noise.argsort(2))
-        examples = self.by_class[self.starts[chosen][..., None] + places]
-        return Episodes.of(self.pool, examples, self.n_shot, order_noise.flatten(1)[:, :shown])
+    def _block(self, number: int) -> Tensor:
+        """A row for each of ``BLOCK`` episodes: the support set, its labels, the queries and theirs."""
+        if self._last_block is None or self._last_block[0] != number:
+            random = generator(*self.key, number)
+            classes = _distinct(torch.full((BLOCK,), len(self.counts)), self.n_way, random)  # [episodes, ways]
+            places = _distinct(self.counts[classes], self.n_shot + self.n_query, random)
+            examples = self.by_class[self.starts[classes][..., None] + places]
+            noise = torch.rand(BLOCK, self.n_way * self.n_shot, generator=random)
+            drawn = Episodes.of(self.pool, examples, self.n_shot, noise)
+            parts = [drawn.support, drawn.support_labels, drawn.queries, drawn.query_labels]
+            self._last_block = number, torch.cat(parts, dim=1)
+        return self._last_block[1]
 
 
-def _distinct(counts: Tensor, noise: Tensor) -> Tensor:
-    """For each count, ``noise.shape[-1]`` different integers below it. Floyd's algorithm costs nothing per count."""
-    wanted = noise.shape[-1]
+def _distinct(counts: Tensor, wanted: int, random: torch.Generator) -> Tensor:
+    """For each count, ``wanted`` different integers below it. Floyd's algorithm takes no longer for a large count."""
     tops = counts[..., None] - wanted + torch.arange(wanted)
-    picks = (noise * (tops + 1)).long()
+    pick_noise, order_noise = torch.rand(2, *tops.shape, generator=random, dtype=torch.float64)
+    picks = (pick_noise * (tops + 1)).long()
     for column in range(1, wanted):
         taken = (picks[..., :column] == picks[..., column, None]).any(-1)
         picks[..., column] = torch.where(taken, tops[..., column], picks[..., column])
-    return picks
+    return picks.gather(-1, order_noise.argsort(-1))  # the set is uniform, but its order is not

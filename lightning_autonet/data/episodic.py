@@ -19,11 +19,13 @@ from lightning_autonet.data.blanks import Blanks, treebank_blanks
 from lightning_autonet.data.classes import split_by_class, with_rotations
 from lightning_autonet.data.episodes import Episodes, EpisodeSampler
 from lightning_autonet.data.images import workers_for
+from lightning_autonet.data.imageset import ImageSet
 from lightning_autonet.data.sources import ImageSource, SourceName
 from lightning_autonet.data.tasksets import TasksetSampler, is_taskset
 
 DEFAULT_WAYS = 5
 EVALUATION_BATCH = 50  # episodes
+NO_AUGMENTATION = Augmentation()
 Sampler = EpisodeSampler | TasksetSampler
 
 
@@ -59,6 +61,7 @@ class EpisodicDataModule(BatchedDataModule):
         split_seed: Decides the splits and the evaluation episodes, which do not depend on the run's seed.
         max_memory_gb: Sets up to this size are decoded once and kept in memory; larger ones are streamed.
         num_workers: Processes that decode a streamed set. By default one per core, up to eight.
+        keep_on_device: Keep training images that are in memory on the training device, and augment them there.
     """
 
     def __init__(
@@ -82,12 +85,13 @@ class EpisodicDataModule(BatchedDataModule):
         rotations: bool = False,
         image_size: ImageSize | None = None,
         channels: int | None = None,
-        augment: Augmentation = Augmentation(),
+        augment: Augmentation = NO_AUGMENTATION,
         val_fraction: float = 0.15,
         test_fraction: float = 0.2,
         split_seed: int = 0,
         max_memory_gb: float = 2.0,
         num_workers: int | None = None,
+        keep_on_device: bool = False,
     ) -> None:
         super().__init__()
         self.more_test_settings = [(ways, shots) for ways, shots in more_test_settings or []]
@@ -97,7 +101,7 @@ class EpisodicDataModule(BatchedDataModule):
         require_at_least(1, episodes_per_batch=episodes_per_batch, train_episodes=train_episodes)
         require_at_least(1, val_episodes=val_episodes, test_episodes=test_episodes)
         require_between(0, 0.9, val_fraction=val_fraction, test_fraction=test_fraction)
-        if dataset == "ptb" and (rotations or augment != Augmentation()):
+        if dataset == "ptb" and (rotations or augment != NO_AUGMENTATION):
             raise InputError("Sentences cannot be rotated or augmented. Leave out rotations and augment.")
         self.source = ImageSource(dataset, root, val_dataset, test_dataset, image_size, channels, max_memory_gb)
         self.n_way, self.n_shot, self.n_query = n_way, n_shot, n_query
@@ -109,6 +113,7 @@ class EpisodicDataModule(BatchedDataModule):
         self.fractions = {"test": test_fraction, "val": val_fraction}
         self.split_seed = split_seed
         self.num_workers = num_workers
+        self.keep_on_device = keep_on_device
         self.splits: dict[str, Any] = {}  # pools, or Tasksets
 
     def load(self) -> DataSpec:
@@ -159,6 +164,8 @@ class EpisodicDataModule(BatchedDataModule):
 
     def train_dataloader(self) -> DataLoader:
         mean, [sampler] = torch.tensor(self.spec.mean), self.samplers("train")
+        if self.keep_on_device and self.trainer and isinstance(pool := self.splits["train"], ImageSet):
+            sampler.pool = pool.to(self.trainer.strategy.root_device)  # type: ignore[union-attr]
         make = partial(_training_batch, sampler, self.episodes_per_batch, self.augment, mean)
         count = math.ceil(self.episode_counts["train"] / self.episodes_per_batch)
         in_memory = isinstance(sampler, EpisodeSampler) and sampler.pool.in_memory
@@ -186,9 +193,12 @@ class EpisodicDataModule(BatchedDataModule):
 
 def _training_batch(
     sampler: Sampler, size: int, augment: Augmentation, mean: Tensor, number: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
+    episodes = sampler.draw(range(number * size, (number + 1) * size))
+    if augment == NO_AUGMENTATION and episodes.pool.in_memory:  # nothing else is random
+        return tuple(episodes)
     with seeded(*sampler.key, "batch", number):
-        support, support_labels, queries, query_labels = sampler.draw(range(number * size, (number + 1) * size))
+        support, support_labels, queries, query_labels = episodes
         support, queries = (augment(part.flatten(0, 1), mean).unflatten(0, (size, -1)) for part in (support, queries))
     return support, support_labels, queries, query_labels
 

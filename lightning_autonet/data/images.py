@@ -1,7 +1,6 @@
 """The DataModule for image classification."""
 
 import math
-import os
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from lightning_autonet.core.seeding import generator, seeded
 from lightning_autonet.core.spec import DataSpec, ImageSize
 from lightning_autonet.data.augment import Augmentation
 from lightning_autonet.data.batches import BatchedDataModule, Batches, rank_and_world_size
-from lightning_autonet.data.decode import CENTRE_CROP_SHARE, Pictures
+from lightning_autonet.data.decode import CENTRE_CROP_SHARE, DECODERS, Pictures
 from lightning_autonet.data.imageset import ImageSet
 from lightning_autonet.data.sources import ImageSource, SourceName
 
@@ -40,6 +39,7 @@ class ImageDataModule(BatchedDataModule):
         split_seed: Decides the splits, which do not depend on the run's seed.
         max_memory_gb: Sets up to this size are decoded once and kept in memory; larger ones are streamed.
         num_workers: Processes that decode a streamed set. By default one per core, up to eight.
+        keep_on_device: Keep training images that are in memory on the training device, and augment them there.
     """
 
     def __init__(
@@ -60,6 +60,7 @@ class ImageDataModule(BatchedDataModule):
         split_seed: int = 0,
         max_memory_gb: float = 2.0,
         num_workers: int | None = None,
+        keep_on_device: bool = False,
     ) -> None:
         super().__init__()
         require_at_least(1, batch_size=batch_size)
@@ -75,6 +76,7 @@ class ImageDataModule(BatchedDataModule):
         self.train_fraction = train_fraction
         self.split_seed = split_seed
         self.num_workers = num_workers
+        self.keep_on_device = keep_on_device
         self.splits: dict[str, ImageSet] = {}
 
     @property
@@ -105,6 +107,8 @@ class ImageDataModule(BatchedDataModule):
 
     def train_dataloader(self) -> DataLoader:
         mean, images = torch.tensor(self.spec.mean), self.splits["train"]
+        if self.keep_on_device and self.trainer:
+            images = images.to(self.trainer.strategy.root_device)
         size = min(self.batch_size, len(images))
         make = partial(_training_batch, images, size, self.augment, mean, self.order_seed)
         return self.training_loader(Batches(make, len(images) // size), workers_for(images.in_memory, self.num_workers))
@@ -131,7 +135,7 @@ def workers_for(in_memory: bool, asked: int | None) -> int:
     """A set in memory is quicker to slice than to pass between processes."""
     if in_memory:
         return 0
-    return min(8, os.cpu_count() or 1) if asked is None else asked
+    return DECODERS if asked is None else asked
 
 
 @lru_cache(maxsize=2)

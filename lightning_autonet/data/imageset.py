@@ -47,8 +47,17 @@ class ImageSet:
 
     def examples(self, indices: Tensor) -> Tensor:
         """Float images [n, C, H, W]; bytes are scaled to [0, 1]."""
-        images = self.pixels[self.rows[indices]]
+        rows = self.rows[indices]
+        if isinstance(self.pixels, Tensor):  # in the order of memory, each image is one copy
+            rows = rows.to(self.pixels.device, non_blocking=True)
+            images = self.pixels.permute(0, 2, 3, 1).index_select(0, rows).permute(0, 3, 1, 2)
+        else:
+            images = self.pixels[rows]
         return images if images.is_floating_point() else images / 255
+
+    def to(self, device: torch.device) -> Self:
+        """With its pixels on ``device``, if they are in memory."""
+        return replace(self, pixels=self.pixels.to(device)) if isinstance(self.pixels, Tensor) else self
 
     def subset(self, indices: Tensor) -> Self:
         return replace(self, rows=self.rows[indices], labels=self.labels[indices])

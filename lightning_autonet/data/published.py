@@ -1,6 +1,7 @@
 """The image sets of the papers."""
 
 import csv
+import shutil
 import tarfile
 import zipfile
 import zlib
@@ -11,7 +12,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 from torchvision.datasets import CIFAR10
-from torchvision.datasets.utils import extract_archive
 
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.files import read_text
@@ -38,9 +38,9 @@ def cifar10(root: Path) -> dict[str, list[tuple[Tensor, str]]]:
     try:
         if not source.is_dir():
             source = fetch(CIFAR10_URL, root / CIFAR10.filename, CIFAR10.tgz_md5)
-            extract_archive(source, root)
+            shutil.unpack_archive(source, root, filter="data")  # which refuses paths that lead out of root
         parts = {"train": CIFAR10(root, train=True), "test": CIFAR10(root, train=False)}
-    except (RuntimeError, EOFError, tarfile.TarError, zlib.error) as error:
+    except (RuntimeError, EOFError, shutil.ReadError, tarfile.TarError, zlib.error) as error:
         raise InputError(
             f"CIFAR-10 in {root} is damaged. Delete {CIFAR10.base_folder} and {CIFAR10.filename}."
         ) from error

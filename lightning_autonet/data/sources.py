@@ -13,12 +13,22 @@ from torch.utils.data import Dataset
 from lightning_autonet.core.errors import InputError, require_at_least, require_between
 from lightning_autonet.core.spec import MAX_SIDE, ImageSize, as_pair
 from lightning_autonet.data import datasets, embedded, folders, published
-from lightning_autonet.data.decode import CENTRE_CROP_SHARE, Picture, Pictures, infer_framing, open_image
+from lightning_autonet.data.decode import (
+    CENTRE_CROP_SHARE,
+    DECODERS,
+    Picture,
+    Pictures,
+    check_header,
+    infer_framing,
+    open_image,
+    size_of,
+)
 from lightning_autonet.data.imageset import ImageSet
 
 SourceName = Literal["folder", "digits", "glyphs", "cifar10", "omniglot", "mini-imagenet"]
 DOWNLOAD_FOLDER = Path("data")
-SIZE_SAMPLE = 64
+SIZE_SAMPLE = 32
+THREADED_PIXELS = 200 * 200  # smaller images spend their time in Python, where threads only hinder each other
 
 
 @dataclass(frozen=True)
@@ -52,11 +62,15 @@ class ImageSource:
         bytes_each = framing(sample[0]).nbytes
         stream = sum(map(len, items.values())) * bytes_each > self.max_memory_gb * 2**30
         changing = self.resized_crop or (not isinstance(self.dataset, str) and datasets.is_random(self.dataset))
+        from_files = read is open_image
+        threads = DECODERS if from_files and math.prod(size_of(sample[0])) > THREADED_PIXELS else 1
 
         pixels: dict[str, Pictures | Tensor] = {}
         for split, listed in items.items():
-            pictures = Pictures(read, [key for key, _ in listed], framing)
-            pixels[split] = pictures if stream or changing else pictures.decoded()
+            pictures = Pictures(framing.open if from_files else read, [key for key, _ in listed], framing)
+            pixels[split] = pictures if stream or changing else pictures.decoded(threads)
+            for file in pictures.keys if from_files and (stream or changing) else ():
+                check_header(file)
         decoded = {split: p for split, p in pixels.items() if isinstance(p, Tensor)}
         if self.channels is None and framing.channels == 3 and decoded and all(map(_is_grey, decoded.values())):
             pixels = {split: p[:, :1].contiguous() for split, p in decoded.items()}

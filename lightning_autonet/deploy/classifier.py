@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.module import AutonetModule
 from lightning_autonet.core.seeding import generator
-from lightning_autonet.data.decode import Framing, Pictures, open_image
+from lightning_autonet.data.decode import Framing, Pictures
 from lightning_autonet.data.folders import list_support
 from lightning_autonet.enas.search import ENASSearch
 from lightning_autonet.matching.module import MatchingNetwork
@@ -38,7 +38,7 @@ class Classifier(nn.Module):
                 raise InputError("The support set needs two classes or more. Give one folder, or one file, per class.")
             label_of = {name: label for label, name in enumerate(self.names)}
             labels = torch.tensor([label_of[name] for _, name in listing], device=model.device)
-            pictures = Pictures(open_image, [file for file, _ in listing], self.framing)
+            pictures = Pictures(self.framing.open, [file for file, _ in listing], self.framing)
             self.scores = BoundMatcher(_as_matching(model), pictures, labels)
         self.eval().requires_grad_(False)
 

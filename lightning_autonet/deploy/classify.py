@@ -1,6 +1,5 @@
 """Labelling image files."""
 
-import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,7 +12,7 @@ import torch
 
 from lightning_autonet.core.errors import InputError, require_at_least
 from lightning_autonet.core.module import AutonetModule
-from lightning_autonet.data.decode import Framing, open_image
+from lightning_autonet.data.decode import DECODERS, Framing
 from lightning_autonet.data.folders import files_under
 from lightning_autonet.deploy.classifier import Classifier, Support
 
@@ -55,7 +54,7 @@ def _predictions(
     classifier: Classifier, files: Iterator[str], batch_size: int, device: torch.device
 ) -> Iterator[Prediction]:
     problems: list[str] = []
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as decoders:
+    with ThreadPoolExecutor(DECODERS) as decoders:
         while batch := list(islice(files, batch_size)):
             results = list(zip(batch, decoders.map(partial(_read, classifier.framing), batch), strict=True))
             problems += [result for _, result in results if isinstance(result, str)]
@@ -71,6 +70,6 @@ def _predictions(
 def _read(framing: Framing, file: str) -> np.ndarray | str:
     """The pixels, or what is wrong."""
     try:
-        return framing(open_image(Path(file)))
+        return framing(framing.open(file))
     except InputError as error:
         return str(error)

@@ -22,7 +22,7 @@ def finetuned(network: Matcher, support: Tensor, labels: Tensor, steps: int, lr:
         support, labels = support.clone(), labels.clone()[None]
         optimizer = torch.optim.Adam(tuned.parameters(), lr)
         for _ in range(steps):
-            queries = JITTER(support.cpu(), support.mean((0, 2, 3)).cpu()).to(support)
+            queries = JITTER(support, support.mean((0, 2, 3)))
             with torch.enable_grad():
                 matching_loss(
                     tuned.attend(*tuned.embed_episodes(support[None], queries[None])), labels, labels

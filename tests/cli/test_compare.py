@@ -4,8 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from tests.cli.test_run import SMALL_ENAS
-from tests.helpers import BRIEF_ENAS, cli, results_of
+from tests.helpers import BRIEF_ENAS, SMALL_ENAS, cli, results_of
 
 
 def test_enas_is_compared_with_its_baselines_and_a_study_continues(capsys):

@@ -1,11 +1,7 @@
 import csv
-import os
 import re
 import shutil
-import signal
 import subprocess
-import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -18,23 +14,20 @@ from lightning_autonet.cli.presets import preset_files
 from tests.helpers import (
     BRIEF,
     BRIEF_ENAS,
+    COMMAND,
     ROOT,
+    SMALL_ENAS,
+    SMALL_RANDWIRE,
     assert_same_state,
     cli,
     results_of,
+    weights,
     write_classes,
     write_text,
     write_treebank,
 )
 
 OVERLAYS = ("enas/paper-controller", "matching/pretrained")
-COMMAND = [sys.executable, "-m", "lightning_autonet"]
-SMALL_RANDWIRE = "--config randwire/digits --model.channels 4 --model.nodes 5 --trainer.check_val_every_n_epoch 1"
-SMALL_ENAS = "--config enas/digits --model.space.layers 1 --model.space.nodes 1"
-
-
-def weights(path):
-    return torch.load(path)["state_dict"]
 
 
 def files_in(folder):
@@ -160,32 +153,6 @@ def test_an_interrupted_enas_run_continues_in_its_stage_and_folder(stage):
     assert len(list(Path("runs").iterdir())) == 2
     assert_same_state(*(weights(folder / "checkpoints/last.ckpt") for folder in (unbroken, broken)))
     assert (broken / "metrics.csv").read_text() == (unbroken / "metrics.csv").read_text()
-
-
-def test_sigterm_saves_a_checkpoint_that_continues_exactly():
-    command = f"run {SMALL_RANDWIRE} --trainer.max_epochs 4 --trainer.enable_progress_bar false"
-    process = subprocess.Popen([*COMMAND, *command.split()], env=os.environ | {"OMP_NUM_THREADS": "1"})
-    while not list(Path().glob("runs/*/metrics.csv")):
-        assert process.poll() is None
-        time.sleep(0.01)
-    process.send_signal(signal.SIGTERM)
-    assert process.wait() != 0
-    [stopped] = Path("runs").iterdir()
-    assert not (stopped / "results.json").exists()
-    cli(f"run --ckpt_path {stopped}/checkpoints/last.ckpt")
-    assert_same_state(*(weights(folder / "checkpoints/last.ckpt") for folder in (stopped, cli(command))))
-
-
-@pytest.mark.parametrize(
-    "job", [f"{SMALL_RANDWIRE} {BRIEF}", f"{SMALL_ENAS} {BRIEF_ENAS}", f"--config matching/glyphs {BRIEF}"]
-)
-def test_two_processes_share_one_folder_and_count_each_example_once(job, capsys):
-    two = "--trainer.accelerator cpu --trainer.devices 2"
-    subprocess.run([*COMMAND, "run", *job.split(), *two.split()], check=True, timeout=300)
-    [folder] = Path("runs").iterdir()
-    cli(f"test --ckpt_path {folder}/checkpoints/best.ckpt --trainer.devices 1")
-    alone = float(re.search(r"test/accuracy\W+(0\.\d+)", capsys.readouterr().out)[1])
-    assert alone == pytest.approx(results_of(folder)["test/accuracy"], abs=1e-5)
 
 
 def test_lightnings_own_commands_work(capsys):

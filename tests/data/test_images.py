@@ -162,6 +162,27 @@ def test_bad_folders_are_named():
             ImageDataModule(root=root).setup()
 
 
+@pytest.mark.parametrize("max_memory_gb", [2, 0])
+def test_an_image_beyond_the_pixel_limit_or_unreadable_is_refused_before_training(max_memory_gb):
+    root = write_classes("set", each=100)
+    (root / "dog" / "01.png").write_bytes(b"")
+    with pytest.raises(InputError, match=r"01\.png"):
+        ImageDataModule(root=root, max_memory_gb=max_memory_gb).setup()
+    (root / "dog" / "01.png").write_bytes(b"P5 20000 20000 255 ")
+    with pytest.raises(InputError, match=r"01\.png .*exceeds limit of 178956970 pixels"):
+        ImageDataModule(root=root, max_memory_gb=max_memory_gb).setup()
+
+
+def test_large_jpegs_decoded_at_a_smaller_scale_look_the_same():
+    for file in write_classes("small", each=3).rglob("*.png"):
+        photo = Image.open(file).resize((640, 480), Image.Resampling.BICUBIC)
+        for suffix in ("jpg", "bmp"):
+            Path(suffix, file.parent.name).mkdir(parents=True, exist_ok=True)
+            photo.save(f"{suffix}/{file.parent.name}/{file.stem}.{suffix}", quality=95, subsampling=0)
+    jpeg, exact = (contents(ImageDataModule(root=root, image_size=32)) for root in ("jpg", "bmp"))
+    torch.testing.assert_close(jpeg, exact, atol=0.03, rtol=0)
+
+
 def test_shifts_are_whole_pixels_drawn_for_each_image():
     images = torch.zeros(400, 1, 8, 8)
     images[:, 0, 4, 4] = 1

@@ -89,6 +89,15 @@ def test_cifar10_downloads_in_its_official_format(server, monkeypatch):
     assert torch.equal(data.splits["test"].pixels.flatten(1), torch.from_numpy(pixels))
 
 
+def test_an_archive_cannot_write_outside_its_folder():
+    Path("root").mkdir()
+    with tarfile.open(Path("root", CIFAR10.filename), "w:gz") as archive:
+        archive.addfile(tarfile.TarInfo("../escaped"))
+    with pytest.raises(InputError, match="damaged"):
+        ImageDataModule("cifar10", "root").setup()
+    assert not Path("escaped").exists()
+
+
 def test_penn_treebank_downloads(server, monkeypatch):
     folder, url = server
     monkeypatch.setattr(text, "PTB_URL", url)

@@ -87,7 +87,7 @@ def test_an_architecture_cannot_be_changed():
     ("entry", "change", "message"),
     [
         (None, {"format": 2}, "Upgrade"),
-        (None, {"space": "os.system"}, "not one of macro"),
+        (None, {"space": "os.system"}, "none of macro"),
         (None, {"choices": []}, "no valid 'choices'"),
         ("choices", {"layer1.op": "conv7"}, "'layer1.op' is 'conv7', but must be one of conv3"),
         ("choices", {"layer2.skips": [2]}, "from 0 to 1"),

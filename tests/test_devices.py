@@ -1,0 +1,179 @@
+"""Several processes, mixed precision, compilation and GPUs."""
+
+import re
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning import Callback
+from lightning.pytorch.plugins import MixedPrecision
+
+import lightning_autonet as autonet
+from lightning_autonet.core.tasks import Classification, LanguageModelling
+from lightning_autonet.matching.network import matching_loss
+from tests.helpers import (
+    BRIEF,
+    BRIEF_ENAS,
+    COMMAND,
+    JOBS,
+    SMALL_ENAS,
+    SMALL_MATCHING,
+    SMALL_RANDWIRE,
+    assert_same_state,
+    cli,
+    random_architecture,
+    results_of,
+    small_job,
+    trainer,
+)
+
+gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two GPUs")
+
+
+def everyones(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+class CompareRanks(Callback):
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        assert not torch.equal(*everyones(batch[0].cpu()))
+
+    def on_validation_end(self, trainer, module):
+        assert_same_state(*everyones({name: value.cpu() for name, value in module.state_dict().items()}))
+
+    def on_fit_end(self, trainer, module):
+        if isinstance(module, autonet.ENASSearch):
+            first, second = everyones(module.derive().choices)
+            assert first == second
+
+
+@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize(
+    ("accelerator", "strategy"), [("cpu", "ddp_fork"), pytest.param("cuda", "ddp_spawn", marks=two_gpus)]
+)
+def test_two_processes_see_different_data_end_alike_and_score_as_one(job, accelerator, strategy):
+    model, data = small_job(job)  # whose validation and test sets two ranks do not divide
+    both = trainer(accelerator=accelerator, strategy=strategy, devices=2, callbacks=[CompareRanks()])
+    both.fit(model, data)
+    [together] = both.test(model, data, verbose=False)
+    [alone] = trainer(accelerator=accelerator, devices=1).test(model, data, verbose=False)
+    assert together == pytest.approx(alone, rel=1e-4, abs=1e-5)
+
+
+def assert_one_run_that_one_process_scores_alike(capsys):
+    [folder] = Path("runs").iterdir()
+    cli(f"test --ckpt_path {folder}/checkpoints/best.ckpt --trainer.devices 1 --trainer.num_nodes 1")
+    alone = float(re.search(r"test/accuracy\W+(0\.\d+)", capsys.readouterr().out)[1])
+    assert alone == pytest.approx(results_of(folder)["test/accuracy"], abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", [f"{SMALL_RANDWIRE} {BRIEF}", f"{SMALL_MATCHING} {BRIEF}"])
+def test_devices_is_the_only_change_to_a_command(job, capsys):
+    two = "--trainer.accelerator cpu --trainer.devices 2"
+    subprocess.run([*COMMAND, "run", *job.split(), *two.split()], check=True, timeout=300)
+    assert_one_run_that_one_process_scores_alike(capsys)
+
+
+def test_two_nodes_make_one_run(capsys, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        monkeypatch.setenv("MASTER_PORT", str(free.getsockname()[1]))
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    options = "--trainer.accelerator cpu --trainer.devices 1 --trainer.num_nodes 2"
+    nodes = []
+    for node in "01":
+        monkeypatch.setenv("NODE_RANK", node)
+        nodes.append(subprocess.Popen([*COMMAND, *f"run {SMALL_ENAS} {BRIEF_ENAS} {options}".split()]))
+    try:
+        assert [node.wait(timeout=300) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.kill()
+    monkeypatch.delenv("NODE_RANK")
+    assert_one_run_that_one_process_scores_alike(capsys)
+
+
+@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
+def test_mixed_precision_trains(job, precision, device):
+    model, data = small_job(job)
+    plugin = MixedPrecision(precision, device, torch.amp.GradScaler(device, 64.0) if precision == "16-mixed" else None)
+    fitted = trainer(plugins=[plugin], accelerator=device, devices=1, limit_train_batches=3)
+    fitted.fit(model, data)
+    assert fitted.callback_metrics[model.monitor[0]].isfinite()
+    assert fitted.optimizers[0].state  # no step was skipped for overflow
+
+
+@pytest.mark.parametrize("job", ["randwire", "matching"])
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=gpu)])
+def test_training_images_can_stay_on_the_device(job, device):
+    data = small_job(job)[1]
+    data.augment = autonet.Augmentation(shift=0.2, flip=True, cutout=0.3, rotate=10 * (job == "matching"))
+    expected = next(iter(data.train_dataloader()))[0]
+    data.keep_on_device, data.trainer = True, trainer()
+    data.trainer.strategy._root_device = torch.device(device)
+    images = next(iter(data.train_dataloader()))[0]
+    assert (images.device.type, images.shape) == (device, expected.shape)
+    if device != "meta":
+        torch.testing.assert_close(images.cpu(), expected, atol=1e-4, rtol=0)
+
+
+def training_loss(job, device):
+    """A function for the loss of one training step, with the network and a batch on ``device``."""
+    model, data = small_job(job)
+    trainer(limit_train_batches=1, limit_val_batches=0).fit(model, data)
+    batch = [part.to(device) if torch.is_tensor(part) else part for part in next(iter(data.train_dataloader()))]
+    network = model.network.to(device).train()
+    if job == "matching":
+        return lambda: matching_loss(network.attend(*network.embed_episodes(*batch[::2])), *batch[1::2])
+    child = model.child(random_architecture(model.space).choices) if job.startswith("search") else network
+    return lambda: (LanguageModelling() if model.spec.text else Classification()).loss(child, batch)
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_training_step_reads_no_value_from_the_device(job):
+    loss = training_loss(job, "meta")()  # which has shapes alone, so that reading a value raises
+    loss.backward()
+    assert loss.is_meta
+
+
+@gpu
+@pytest.mark.parametrize("job", JOBS)
+def test_a_training_step_never_waits_for_the_gpu(job):
+    loss = training_loss(job, "cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        value = loss()
+        value.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert value.isfinite()
+
+
+@pytest.mark.parametrize(
+    "job", ["randwire", "matching", "retrain", pytest.param("retrain-text", marks=pytest.mark.slow)]
+)
+def test_compile_makes_one_graph_and_the_same_weights(job, monkeypatch):
+    graphs, compile_with = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda function: compile_with(function, backend=backend, fullgraph=True))
+    models = []
+    for compiles in (False, True):
+        torch.manual_seed(0)
+        model, data = small_job(job)
+        model.compiles = compiles
+        trainer(limit_train_batches=3, limit_val_batches=0).fit(model, data)
+        models.append(model)
+    assert 1 <= len(graphs) <= 1 + job.endswith("text")  # a text's first window has no state to carry
+    torch.testing.assert_close(*(model.state_dict() for model in models), atol=1e-4, rtol=1e-3)

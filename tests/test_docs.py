@@ -1,0 +1,102 @@
+"""Every code block of the README and the docs runs, in its page's order and at a small budget."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning
+import pytest
+
+from tests.helpers import BRIEF, BRIEF_ENAS, COMMAND, ROOT, cli, trainer, write_classes, write_text
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+INSTALLING = ("make ", "pip ", "python3 -m venv ")
+
+
+def blocks(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def at_a_small_budget(arguments):
+    line = " ".join(arguments)
+    if arguments[0] not in ("run", "compare") or "--config" not in line:
+        return []
+    small = BRIEF_ENAS if "--config enas/" in line else BRIEF
+    small += " --study.seeds 1" * (arguments[0] == "compare")
+    small += " --data.val_episodes 5 --data.test_episodes 5 --data.train_episodes 8" * ("matching/" in line)
+    return small.split()
+
+
+def run_command(line, request):
+    program, *arguments = shlex.split(
+        os.path.expandvars(line).replace("python -m lightning_autonet", "lightning-autonet")
+    )
+    assert program == "lightning-autonet"
+    arguments += at_a_small_budget(arguments)
+    if "timm/" in line:
+        request.getfixturevalue("pretrained")
+    if "--trainer.devices 2" in line:
+        subprocess.run([*COMMAND, *arguments], check=True, timeout=300)
+    elif re.search(r"help|print_config", line):
+        with pytest.raises(SystemExit, match="0"):
+            cli("", *arguments)
+    elif folder := cli("", *arguments):
+        os.environ["RUN"] = str(folder)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_every_code_block_runs(page, monkeypatch, request):
+    write_classes("photos", "abcdefgh")
+    write_classes("examples", each=2), write_classes("new_photos", each=1), write_text()
+    monkeypatch.syspath_prepend(".")
+    brief = {"max_epochs": 1, "limit_train_batches": 2, "limit_val_batches": 1}
+    monkeypatch.setattr(lightning, "Trainer", lambda **settings: trainer(**settings | brief))
+    skipped = None
+    for language, code in blocks(page):
+        if named := re.match(r"# (\S+\.(py|yaml))\n", code):
+            Path(named[1]).write_text(code)
+        elif language == "python":
+            exec(code, {"__name__": "__main__"})
+        else:
+            assert language == "sh"
+            try:
+                for line in code.splitlines():
+                    if not line.startswith(INSTALLING):  # the next test has those
+                        run_command(line, request)
+            except pytest.skip.Exception as reason:
+                skipped = reason
+    if skipped:
+        raise skipped
+
+
+@pytest.mark.slow
+def test_the_installing_commands_work_in_a_fresh_clone():
+    subprocess.run(["git", "clone", ROOT, "clone"], check=True)
+    lines = [line for page in PAGES for _, code in blocks(page) for line in code.splitlines()]
+    script = "\n".join([*(line for line in lines if line.startswith(INSTALLING)), "lightning-autonet presets"])
+    small = {"PYTEST_ADDOPTS": "tests/core", "CONFIG": f"enas/digits {BRIEF_ENAS}", "PYTHONPATH": ""}
+    subprocess.run(["bash", "-ec", script], cwd="clone", env=os.environ | small, check=True)
+    assert list(Path("clone/runs").glob("*/results.json"))
+
+
+@pytest.mark.usefixtures("downloads")
+def test_a_wheel_built_from_a_git_url_runs_outside_the_checkout():
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", "site", f"git+{ROOT.as_uri()}"]
+    subprocess.run(pip, check=True)
+    script = "import sys, lightning_autonet.cli as cli; assert 'site/lightning_autonet' in cli.__file__; cli.main()"
+    arguments = f"run --config enas/digits {BRIEF_ENAS}".split()
+    subprocess.run([sys.executable, "-c", script, *arguments], env=os.environ | {"PYTHONPATH": "site"}, check=True)
+    assert list(Path("runs").glob("*/report.html"))
+    assert Path("site/lightning_autonet/py.typed").exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        assert (page.parent / target).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", (page.parent / target).read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
