@@ -3,6 +3,7 @@
 import re
 import socket
 import subprocess
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -138,8 +139,10 @@ def training_loss(job, device):
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_a_training_step_reads_no_value_from_the_device(job):
-    loss = training_loss(job, "meta")()  # which has shapes alone, so that reading a value raises
+def test_a_training_step_reads_no_value_from_the_device(job, monkeypatch):
+    step = training_loss(job, "meta")  # which has shapes alone, so that reading a value raises
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # and no autocast to turn off
+    loss = step()
     loss.backward()
     assert loss.is_meta
 

@@ -23,4 +23,4 @@ retrain:
     lr_warmup: 0.02
     max_grad_norm: 0.5
   trainer:
-    max_epochs: 4
+    max_epochs: 2

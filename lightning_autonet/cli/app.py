@@ -20,13 +20,16 @@ from lightning_autonet.cli.presets import presets
 from lightning_autonet.cli.tracking import tracked
 from lightning_autonet.core.errors import InputError
 
-# Lightning's advice that does not apply to our loaders, and deprecations between our dependencies.
+# Advice that does not apply here, and deprecations between our dependencies.
 NOISE = (
     ".*does not have many workers",
     ".*number of training batches .* is smaller than the logging interval",
     ".*resuming from a checkpoint that ended before the epoch ended",
     ".*Total length of .* is zero",
     ".*LeafSpec",
+    ".*functional.all_gather is deprecated",
+    "Grad strides do not match bucket view strides",  # of 1×1 filters, along sides of length one
+    "Precision loss occurred in moment calculation",  # runs of a study with equal scores
     ".*could be decompression bomb",  # at half of the size that is refused
     ".*both args and command line arguments",
     ".*There is a wandb run already in progress",
@@ -62,6 +65,7 @@ PLAIN_COMMANDS: dict[str, Command] = {
 
 class AutonetCLI(LightningCLI):
     def __init__(self, arguments: list[str]) -> None:
+        self.arguments = arguments
         super().__init__(
             args=arguments,
             parser_class=Parser,
@@ -75,11 +79,23 @@ class AutonetCLI(LightningCLI):
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         add_job_arguments(parser)
 
+    def _may_be_asked(self, command: str) -> bool:
+        """Only such a command gets its options, which take a while to collect. A leading --config may name any."""
+        return command in self.arguments or self.arguments[0] == "--config"
+
+    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> LightningArgumentParser:
+        if self._may_be_asked(subcommand):
+            return super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
+        return self.init_parser(**kwargs)
+
     def _add_subcommands(self, parser: LightningArgumentParser, **kwargs: Any) -> None:
         super()._add_subcommands(parser, **kwargs)
         for name, command in (JOB_COMMANDS | PLAIN_COMMANDS).items():
             summary = (command.__doc__ or "").splitlines()[0]
             subparser = self.init_parser(description=summary)
+            parser._subcommands_action.add_subcommand(name, subparser, help=summary)  # type: ignore[union-attr]
+            if not self._may_be_asked(name):
+                continue
             if name in JOB_COMMANDS:
                 self._add_arguments(subparser)
             elif command is not presets:
@@ -87,7 +103,6 @@ class AutonetCLI(LightningCLI):
             added = subparser.add_function_arguments(command, skip={"job"} if name in JOB_COMMANDS else set())
             self._subcommand_parsers[name] = subparser
             self._subcommand_method_arguments[name] = list({argument.split(".")[0] for argument in added})
-            parser._subcommands_action.add_subcommand(name, subparser, help=summary)  # type: ignore[union-attr]
 
     def _parse_ckpt_path(self) -> None:
         """``Job.model`` reads the checkpoint's settings instead, and constructs no class that the file names."""

@@ -29,7 +29,8 @@ def export(model: AutonetModule, path: str | Path, support: Support | None = Non
     if path.suffix == ".onnx":
         with needing_extra("onnx"):
             import onnxscript  # noqa: F401
-    classifier = Classifier(model, support).cpu()
+    # torch.export.save takes channels-last weights for views into some larger tensor.
+    classifier = Classifier(model, support).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     framing = classifier.framing
     example = torch.rand(2, framing.channels, *framing.size, generator=torch.Generator())
     shapes = ({0: torch.export.Dim("batch", max=MAX_BATCH)},)

@@ -11,7 +11,7 @@ from lightning_autonet.core.module import AutonetModule
 from lightning_autonet.core.optim import Recipe
 from lightning_autonet.core.spec import ImageSize
 from lightning_autonet.core.tasks import Classification, LanguageModelling, Task
-from lightning_autonet.enas.spaces import BUILT_IN, SearchSpace
+from lightning_autonet.enas.spaces import BUILT_IN, MicroSpace, RecurrentSpace, SearchSpace
 
 MAX_DROPPED_STEPS = 100  # in a row
 
@@ -42,7 +42,9 @@ class ENASModule(AutonetModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        private.allow_unused_parameters(self.trainer)
+        is_whole = self.automatic_optimization and type(self.space) in (MicroSpace, RecurrentSpace)
+        if not is_whole:  # a search runs one child, and a macro network has reductions that no skip reads
+            private.allow_unused_parameters(self.trainer)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Clip here, where mixed precision has unscaled the gradients. Those that overflowed are dropped."""

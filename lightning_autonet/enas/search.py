@@ -196,7 +196,8 @@ class ENASSearch(ENASModule):
         optimizer.zero_grad()
         row = {"reward": rewards.mean(), "entropy": samples.entropy.mean(), "baseline": self.controller.baseline}
         row |= {f"p/{option}": probability for option, probability in samples.option_probabilities.items()}
-        return dict(zip(row, torch.stack(list(row.values())).tolist(), strict=True))
+        over_ranks = self.trainer.strategy.reduce(torch.stack(list(row.values())).detach())
+        return dict(zip(row, over_ranks.tolist(), strict=True))
 
     def _score(self, choices: Choices, batches: Iterable[Any]) -> Tensor:
         child, metric = self.child(choices), self.task.metric

@@ -45,7 +45,7 @@ def plot_episode(model: MatchingNetwork, episodes: Episodes) -> "Figure":
 def _show(axes: "Axes", image: Tensor, title: str, color: str) -> None:
     image = image[:3] if len(image) >= 3 else image[:1].expand(3, -1, -1)
     low, high = image.min().clamp(max=0), image.max().clamp(min=1)  # a Dataset may have normalised it
-    axes.imshow(((image - low) / (high - low)).permute(1, 2, 0))
+    axes.imshow(((image - low) / (high - low)).permute(1, 2, 0).numpy())
     axes.set(xticks=[], yticks=[])
     axes.set_title(title, size=9, color=color)
     axes.spines[:].set(color=color, linewidth=2)

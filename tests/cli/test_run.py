@@ -38,14 +38,14 @@ def files_in(folder):
 def test_every_preset_runs(preset):
     options = f"run --config {preset} {BRIEF_ENAS if preset.startswith('enas') else BRIEF}"
     if preset == "matching/ptb":
-        options += f" --data.root {write_treebank()} --data.val_episodes 10 --data.test_episodes 10"
+        options += f" --data.root {write_treebank()} --data.val_episodes 10 --data.test_episodes 10 --data.train_way 99"
     elif preset == "matching/mini-imagenet":
         for split in ("train", "val", "test"):
             files = write_classes(f"set/{split}", [f"{split}{n}" for n in range(5)], each=6).rglob("*.png")
             files = [file.rename(f"set/{file.parent.name}-{file.name}") for file in list(files)]
             rows = [f"{file.name},{file.name.split('-')[0]}" for file in files]
             Path(f"set/{split}.csv").write_text("\n".join(["filename,label", *rows]))
-        options += " --data.root set --data.n_query 1 --data.image_size 16"
+        options += " --data.root set --data.n_query 1 --data.image_size 16 --data.test_episodes 10"
     elif "ptb" in preset or "text" in preset:
         for split in ("train", "valid", "test"):
             write_text(f"ptb.{split}.txt", lines=700 if split == "train" else 20)
@@ -58,7 +58,7 @@ def test_every_preset_runs(preset):
         for split in ("train", "val", "test"):
             write_classes(f"set/{split}", "abcdefg", each=3)
         options += " --data.root set"
-    if "imagenet" in preset:
+    if preset.startswith("randwire/imagenet"):
         options += " --model.channels 4 --data.image_size 64 --data.num_workers 0"
     if "cifar10" in preset:
         options += " --retrain.model.build_with.channels 4" if preset.startswith("enas") else " --model.channels 4"

@@ -8,7 +8,7 @@ MODELS = {
     "randwire": lambda: autonet.RandWire(channels=8, nodes=5, lr=0.02),
     "micro": lambda: autonet.ENASRetrain(random_architecture(autonet.MicroSpace(1, 6, 2, auxiliary=True)), lr=0.02),
     "macro": lambda: autonet.ENASRetrain(random_architecture(autonet.MacroSpace(3, 6)), lr=0.02),
-    "matching": lambda: autonet.MatchingNetwork(full_context=True, separate_encoders=True, nearest=5, lr=1e-4),
+    "matching": lambda: autonet.MatchingNetwork(full_context=True, separate_encoders=True, nearest=5, lr=1e-3),
 }
 
 
@@ -25,7 +25,7 @@ def checkpoint(photos, tmp_path_factory):
     def of(name):
         if not (folder / name).exists():
             fitted = trainer(max_epochs=1 if name == "matching" else 15, limit_val_batches=0)
-            episodes = autonet.EpisodicDataModule(root=photos, train_episodes=20)
+            episodes = autonet.EpisodicDataModule(root=photos, train_episodes=30, val_fraction=0, test_fraction=0)
             fitted.fit(
                 MODELS[name](), episodes if name == "matching" else autonet.ImageDataModule(root=photos, batch_size=12)
             )

@@ -36,7 +36,7 @@ class Spoiled(nn.Module):
     def forward(self, inputs, *state, choices):
         wrong = sum(choices[name] != operation for name, operation in self.planted.items()) / len(self.planted)
         rows = torch.rand(len(inputs), *[1] * (inputs.ndim - 1)) < wrong
-        noise = torch.rand_like(inputs) if inputs.is_floating_point() else torch.randint_like(inputs, 5)
+        noise = torch.rand_like(inputs) if inputs.is_floating_point() else torch.ones_like(inputs)  # <unk>
         return self.network(torch.where(rows, noise, inputs), *state, choices=choices)
 
 

@@ -8,7 +8,7 @@ import torch
 import lightning_autonet as autonet
 from lightning_autonet import ErdosRenyi, ImageDataModule, RandWire, RandWireGenerator
 from tests.cli.test_run import SMALL_RANDWIRE
-from tests.helpers import BRIEF, cli, patterns, results_of, small_job, trainer, write_classes
+from tests.helpers import BRIEF, cli, patterns, results_of, trainer, write_classes
 
 
 def graphs(network):
@@ -85,9 +85,11 @@ def test_fine_tuning_keeps_graphs_and_weights_and_replaces_the_head_for_other_cl
 
 def test_a_randwire_is_a_backbone_for_matching():
     features = autonet.build_randwire(regime="compact", channels=8, nodes=5, image_size=8, num_classes=0)
-    model, fitted = autonet.MatchingNetwork(features), trainer(max_epochs=10)
-    fitted.fit(model, small_job("matching")[1])
-    assert fitted.callback_metrics["val/accuracy"] > 0.7
+    model, fitted = autonet.MatchingNetwork(features, lr=0.01), trainer()
+    data = autonet.EpisodicDataModule("digits", n_way=2, n_shot=5, train_way=6, train_episodes=60, val_episodes=50)
+    [untrained] = fitted.validate(model, data, verbose=False)
+    fitted.fit(model, data)
+    assert fitted.callback_metrics["val/accuracy"] > max(0.7, untrained["val/accuracy"])
 
 
 def test_damage_and_draw_read_a_run(capsys):
