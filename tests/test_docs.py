@@ -95,7 +95,8 @@ def test_a_wheel_built_from_a_git_url_runs_outside_the_checkout():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+    prose = "".join(page.read_text(encoding="utf-8").split("```")[::2])
+    for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", prose):
         assert (page.parent / target).exists()
         if anchor:
             headings = re.findall(r"^#+ (.+)", (page.parent / target).read_text(encoding="utf-8"), re.MULTILINE)
