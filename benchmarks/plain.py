@@ -13,8 +13,8 @@ from lightning_autonet.enas.spaces.recurrent import ACTIVATIONS
 
 def batch_norm(bn: Any, x: Tensor) -> Tensor:
     uses_batch = bn.training or bn.running_mean is None
-    running = (None, None) if uses_batch else (bn.running_mean, bn.running_var)
-    return F.batch_norm(x, *running, bn.weight, bn.bias, uses_batch)
+    mean, variance = (None, None) if uses_batch else (bn.running_mean, bn.running_var)
+    return F.batch_norm(x, mean, variance, bn.weight, bn.bias, uses_batch)
 
 
 def conv_bn(layer: Any, x: Tensor, stride: int = 1) -> Tensor:

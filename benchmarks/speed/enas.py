@@ -168,9 +168,9 @@ def _text_loaders(vocabulary: int, batch: int) -> list[DataLoader]:
 
 def recurrent(large: bool) -> Work:
     search, macs, vocabulary, batch = _text_job(large)
-    loaders, sizes = _text_loaders(vocabulary, batch), search.space.settings()
+    (training, validation), sizes = _text_loaders(vocabulary, batch), search.space.settings()
     what = f"{STEPS} weight steps and rewards of {batch} × {WINDOW} tokens, H={sizes['hidden_size']}"
-    return Work(lambda: trainer().fit(search, *loaders), PASSES * STEPS * batch * WINDOW * macs, what)
+    return Work(lambda: trainer().fit(search, training, validation), PASSES * STEPS * batch * WINDOW * macs, what)
 
 
 def plain_recurrent(large: bool) -> Work:

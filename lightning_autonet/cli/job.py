@@ -144,9 +144,8 @@ class Job:
             callbacks.append(Checkpoints(folder, *model.monitor))
             loggers.insert(0, MetricsFile(folder.metrics))
         own_checkpoints = any(isinstance(callback, Checkpoint) for callback in callbacks)
-        return Trainer(
-            **settings | {"callbacks": callbacks, "logger": loggers, "enable_checkpointing": own_checkpoints}
-        )
+        settings.update(callbacks=callbacks, logger=loggers, enable_checkpointing=own_checkpoints)
+        return Trainer(**settings)
 
 
 def _as_list(value: Any) -> list[Any]:

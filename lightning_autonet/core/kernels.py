@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd import Function
+from torch.nn.grad import conv2d_weight
 
 aten = torch.ops.aten
 LEAST_ELEMENTS = 2**17  # below this, the extra calls cost more than they save
@@ -101,7 +102,7 @@ class _Normalize(Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mean, inverse_std = ctx.saved_tensors
         if torch.is_grad_enabled():  # a second derivative is wanted
             stock = aten.native_batch_norm_backward(grad, x, weight, None, None, mean, inverse_std, True, 0, [True] * 3)
@@ -135,7 +136,7 @@ class _DepthwiseInStrips(Function):
         return F.conv2d(x, weight, padding=weight.shape[3] // 2, groups=len(weight))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         x, weight = ctx.saved_tensors
         size, groups = weight.shape[3], len(weight)
         reach, strips = size // 2, []
@@ -143,7 +144,7 @@ class _DepthwiseInStrips(Function):
             stop = min(start + 3, size)
             shifted = F.pad(x, (reach - start, reach - (size - stop)))
             shape = (groups, 1, size, stop - start)
-            strips.append(nn.grad.conv2d_weight(shifted, shape, grad, padding=(reach, 0), groups=groups))
+            strips.append(conv2d_weight(shifted, shape, grad, padding=(reach, 0), groups=groups))
         return F.conv2d(grad, weight.flip(2, 3), padding=reach, groups=groups), torch.cat(strips, dim=3)
 
 

@@ -228,7 +228,7 @@ class AutonetModule(LightningModule):
     def add_hyperparameters(self, plain: dict[str, Any]) -> None:
         """Save arguments that are objects as the plain values which stand for them."""
         self.hparams.update(plain)
-        self._hparams_initial.update(plain)  # what loggers are shown
+        private.logged_hyperparameters(self).update(plain)
 
     def structure(self) -> dict[str, Any]:
         """Plain values, beyond the constructor's arguments, that decide which layers the network has."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning import Trainer
+from lightning import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 
 
@@ -10,6 +10,11 @@ def allow_unused_parameters(trainer: Trainer) -> None:
     """Let DDP accept steps that leave parameters out, unless the user has said otherwise."""
     if isinstance(trainer.strategy, DDPStrategy):
         trainer.strategy._ddp_kwargs.setdefault("find_unused_parameters", True)
+
+
+def logged_hyperparameters(module: LightningModule) -> Any:
+    """The copy of ``hparams`` that loggers are shown."""
+    return module._hparams_initial
 
 
 def training_loader(trainer: Trainer) -> Any:
@@ -26,4 +31,4 @@ def validation_loader(trainer: Trainer) -> Any:
 
 def batches_trained(trainer: Trainer) -> int:
     """Training batches finished on this rank. Unlike ``global_step``, it does not count each optimizer's steps."""
-    return trainer.fit_loop.epoch_loop.batch_progress.total.processed
+    return trainer.fit_loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined]

@@ -83,9 +83,9 @@ class Framing:
         if isinstance(picture, Tensor):
             if len(picture) not in (1, self.channels):
                 raise InputError(f"An image has {len(picture)} channels, not {self.channels}. Convert the images.")
-            if picture.shape[1:] != self.size or (height, width) != self.size:
-                picture = TF.resized_crop(picture, top, left, height, width, list(self.size))
-            return picture.expand(self.channels, -1, -1).permute(1, 2, 0).numpy()
+            fits = picture.shape[1:] == (height, width) == self.size
+            pixels = picture if fits else TF.resized_crop(picture, top, left, height, width, list(self.size))
+            return pixels.expand(self.channels, -1, -1).permute(1, 2, 0).numpy()
         if self.channels not in (1, 3):
             raise InputError(f"Image files have 1 or 3 channels, but channels is {self.channels}.")
         image = _in_eight_bits(picture).resize(

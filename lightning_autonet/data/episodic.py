@@ -125,8 +125,8 @@ class EpisodicDataModule(BatchedDataModule):
             self.splits = {split: taskset for split, taskset in given.items() if taskset is not None}
             if not all(map(is_taskset, self.splits.values())) or self.more_test_settings or self.rotations:
                 raise InputError("A Taskset makes its own episodes. Give Tasksets only, without settings or rotations.")
-            sampler = TasksetSampler(self.splits["train"], "statistics", self.train_shot, self.split_seed)
-            spec = sampler.draw(range(8)).pool.describe()  # type: ignore[attr-defined]
+            tasks = TasksetSampler(self.splits["train"], "statistics", self.train_shot, self.split_seed)
+            spec = tasks.draw(range(8)).pool.describe()  # type: ignore[attr-defined]
         else:
             splits = split_by_class(self.source, self.fractions, self.n_way or 2, self.split_seed)
             self.splits = {split: with_rotations(pool) if self.rotations else pool for split, pool in splits.items()}

@@ -66,7 +66,7 @@ class ENASModule(AutonetModule):
         super().on_save_checkpoint(checkpoint)
         if "train" in self.task.carried:  # each rank is part-way through rows of its own
             state = self.task.carried["train"]
-            checkpoint[KEY]["recurrent_states"] = self.all_gather(state).view(-1, *state.shape).cpu()
+            checkpoint[KEY]["recurrent_states"] = self.trainer.strategy.all_gather(state).view(-1, *state.shape).cpu()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)

@@ -188,7 +188,7 @@ class Controller(nn.Module):
     def optimizer(self) -> torch.optim.Optimizer:
         settings = self.settings
         weights = [parameter for name, parameter in self.named_parameters() if not name.startswith("biases.")]
-        groups = [{"params": weights}, {"params": list(self.biases), "lr": settings.bias_lr}]
+        groups: list[dict[str, Any]] = [{"params": weights}, {"params": list(self.biases), "lr": settings.bias_lr}]
         return torch.optim.Adam(groups, settings.lr, betas=(settings.beta1, 0.999), eps=settings.eps, foreach=True)
 
 

@@ -1,5 +1,6 @@
 """Training a derived architecture from fresh weights."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -85,8 +86,7 @@ class ENASRetrain(ENASModule, SupervisedModule):
         self.add_hyperparameters({"architecture": architecture.to_dict()})  # whole, since its file may go away
 
         self.architecture = architecture.with_settings(**build_with or {})
-        found_on = {"in_channels": architecture.spec.in_channels, "image_size": architecture.spec.image_size}
-        self.spec = DataSpec(text=self.space.text, **found_on | self.stated_sizes)
+        self.spec = replace(replace(architecture.spec, num_classes=0), **self.stated_sizes)
         if not self.space.text:
             self.task = Classification(label_smoothing, auxiliary_weight)
         self.average_from = average_from

@@ -161,7 +161,7 @@ class ENASSearch(ENASModule):
         optimizer.step()  # `on_before_optimizer_step` clips, and drops the gradients of a child that blew up
         optimizer.zero_grad()  # to None, so that neither momentum nor decay moves operations that were not sampled
         if scheduler := self.lr_schedulers():
-            scheduler.step()  # type: ignore[union-attr, call-arg]
+            scheduler.step()  # type: ignore[union-attr]
         self.log_loss(loss, stop_on_nan=not self.may_explode)
 
     def _children(self) -> list[Choices]:

@@ -19,7 +19,7 @@ def conv4(spec: DataSpec, channels: int = 64) -> nn.Module:
             layers.append(nn.MaxPool2d(2))
         if block < 3:
             layers.append(nn.ReLU(inplace=True))  # after pooling it gives the same, on a quarter of the values
-    return nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
 
 class WordsAround(nn.Module):

@@ -39,5 +39,6 @@ class FeatureCache:
 
 def raw_pixels(images: Tensor) -> Tensor:
     """The baseline's features, whose dot products are cosines. Large images are scaled down first."""
-    pixels = F.adaptive_avg_pool2d(images.float(), [min(side, BASELINE_SIDE) for side in images.shape[2:]]).flatten(1)
+    height, width = (min(side, BASELINE_SIDE) for side in images.shape[2:])
+    pixels = F.adaptive_avg_pool2d(images.float(), (height, width)).flatten(1)
     return F.normalize(pixels - pixels.mean(1, keepdim=True), dim=1)

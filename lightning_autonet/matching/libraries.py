@@ -23,7 +23,7 @@ class LibraryBackbone(nn.Module):
             ) from error
         self.size = size or own.image_size
         self.normalize = Normalize(own)
-        self.model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model = model.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         images = self.normalize(images)

@@ -33,7 +33,7 @@ class _Aggregate(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         weights, output, *inputs = ctx.saved_tensors
         grad = torch.ops.aten.threshold_backward(grad, output, 0)
         flat_grad, *flat_inputs = (x.permute(0, 2, 3, 1).flatten() for x in (grad, *inputs))

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import networkx as nx
 
@@ -114,7 +115,7 @@ class WattsStrogatz(Wiring):
         return nx.watts_strogatz_graph(nodes, self.k, self.p, seed)
 
 
-WiringLike = Callable[[int, int], nx.Graph] | nx.Graph
+WiringLike: TypeAlias = Callable[[int, int], nx.Graph] | nx.Graph
 
 
 def draw_graphs(wiring: WiringLike, seed: int, node_counts: list[int]) -> list[Graph]:

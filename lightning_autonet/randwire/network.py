@@ -93,7 +93,7 @@ class Stage(nn.Module):
         return [mask if degree > 1 else None for mask, degree in zip(masks, degrees, strict=True)]
 
     def edge_weights(self) -> dict[Edge, float]:
-        weights = {}
+        weights: dict[Edge, float] = {}
         for target, (node, sources) in enumerate(zip(self.nodes, self.inputs, strict=True)):
             learned = node.edge_logits.sigmoid().tolist() if isinstance(node.edge_logits, Tensor) else [1.0]
             weights |= {(source, target): learned[place] for place, source in enumerate(sources)}
@@ -189,7 +189,7 @@ class RandWireNetwork(nn.Module):
         self.widen = relu_conv_bn(self.body.channels[-1], HEAD_CHANNELS)
         self.dropout = nn.Dropout(layout.dropout)
         self.classifier = classifier(HEAD_CHANNELS, spec.num_classes)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     @property
     def stages(self) -> list[Stage]:

@@ -46,7 +46,7 @@ def plot_candidates(candidates: list[dict[str, Any]], metric: str) -> "Figure":
         (finalists, "final_score", {"label": "finalists, on all validation data", "color": "C0"}),
         (finalists[:1], "final_score", {"label": "derived", "color": "C3", "marker": "*", "s": 160}),
     ):
-        axes.scatter([c["parameters"] for c in group], [c[score] for c in group], **look)  # type: ignore[arg-type]
+        axes.scatter([c["parameters"] for c in group], [c[score] for c in group], **look)
     axes.set(xlabel="parameters when retrained", ylabel=f"{metric}, shared weights")
     axes.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
     return figure

@@ -141,11 +141,13 @@ class SharedCell(nn.Module):
         self.older = adapter(widths[1], channels, halve=True) if reduces else adapter(widths[0], channels)
         self.newer = nn.Identity() if reduces else adapter(widths[1], channels)
         self.operations = nn.ModuleDict(
-            (f"{node}_{side}_{source}_{name}", operation(name, channels))
-            for node in range(2, nodes + 2)
-            for side in SIDES
-            for source in range(node)
-            for name in OPERATIONS
+            {
+                f"{node}_{side}_{source}_{name}": operation(name, channels)
+                for node in range(2, nodes + 2)
+                for side in SIDES
+                for source in range(node)
+                for name in OPERATIONS
+            }
         )
         self.project = conv((nodes + 2) * channels, channels)  # one block of columns for each node
         self.bn = BatchNorm(channels)
@@ -254,7 +256,7 @@ class MicroNetwork(nn.Module):
             self.cells.append(cell)
         self.dropout = nn.Dropout(space.dropout)
         self.classifier = classifier(widths[1], spec.num_classes, bias=False)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor, choices: Choices | None = None) -> Tensor | tuple[Tensor, Tensor]:
         """Logits; in training with an auxiliary head, its logits too."""
