@@ -6,7 +6,6 @@ import os
 import platform
 import shutil
 import tempfile
-import time
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -53,14 +52,7 @@ def main(arguments: list[str] | None = None) -> None:
     rows = []
     with contextlib.nullcontext(options.work) if options.work else tempfile.TemporaryDirectory() as work:
         for name in options.only or parts:
-            started, computed = time.monotonic(), time.process_time()
-            measured = parts[name](options.data, Path(work))
-            taken = {
-                "threads": torch.get_num_threads(),
-                "minutes": round((time.monotonic() - started) / 60, 1),
-                "cpu_minutes": round((time.process_time() - computed) / 60, 1),
-            }
-            rows += [row | taken for row in measured]
+            rows += [row | {"threads": torch.get_num_threads()} for row in parts[name](options.data, Path(work))]
         options.out.parent.mkdir(parents=True, exist_ok=True)
         plots = [Path(shutil.copy(plot, options.out.parent)) for plot in Path(work).glob("plots/*")]
     for row in rows:

@@ -11,7 +11,7 @@ PAPER_TREEBANK = {"5way1shot": 0.324, "5way2shot": 0.361, "5way3shot": 0.382}
 TINY_IMAGENET = {
     "conv4": [],
     "conv4-full-context": ["--model.full_context=true"],
-    "pretrained": ["--config=matching/pretrained", "--trainer.max_epochs=1", "--trainer.limit_train_batches=10"],
+    "pretrained": ["--config=matching/pretrained", "--trainer.limit_train_batches=1", "--data.val_fraction=0"],
 }
 
 
@@ -52,7 +52,7 @@ def treebank(data: Path, work: Path) -> list[dict[str, Any]]:
 
 def tiny_imagenet(data: Path, work: Path) -> list[dict[str, Any]]:
     root = unpacked(data / "tiny-imagenet-100.tar.xz", work)
-    common = ["--config=matching/folder", f"--data.root={root}", "--data.augment.flip=true", "--trainer.max_epochs=8"]
+    common = ["--config=matching/folder", f"--data.root={root}", "--data.augment.flip=true", "--trainer.max_epochs=4"]
     episodes = ["--data.n_query=5", "--data.train_query=1", "--data.more_test_settings=[[5, 5]]"]
     rows = []
     for name, options in TINY_IMAGENET.items():

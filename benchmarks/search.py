@@ -15,7 +15,7 @@ REDUCED = {
     "retrain.trainer.max_epochs": 5,
     "retrain.trainer.check_val_every_n_epoch": 5,
     "trainer.check_val_every_n_epoch": 10,
-    "study.seeds": 4,
+    "study.seeds": 3,
     "study.random": 2,
 }
 

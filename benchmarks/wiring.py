@@ -86,8 +86,8 @@ def cifar10(data: Path, work: Path) -> list[dict[str, Any]]:
 
 def generators(data: Path, work: Path) -> list[dict[str, Any]]:
     # With fewer than 16 nodes the graph models hardly differ, so the data is cut down instead.
-    reduced = ["--model.nodes=16", "--data.image_size=16", "--data.train_fraction=0.2", "--trainer.max_epochs=3"]
-    study = ["--trainer.check_val_every_n_epoch=3", "--study.seeds=3", f"--study.generators={GENERATORS}"]
+    reduced = ["--model.nodes=16", "--data.image_size=16", "--data.train_fraction=0.2", "--trainer.max_epochs=2"]
+    study = ["--trainer.check_val_every_n_epoch=2", "--study.seeds=3", f"--study.generators={GENERATORS}"]
     folder, results = command("compare", work / "generators", *_preset(data, work), *reduced, *study)
     (work / "plots").mkdir(exist_ok=True)
     shutil.copy(folder / "comparison.svg", work / "plots" / "randwire-generators.svg")

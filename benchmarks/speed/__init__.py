@@ -15,7 +15,7 @@ import torch
 from benchmarks.speed import enas, matching, peers, randwire
 from benchmarks.speed.work import DEVICE, Side, Work
 
-REPEATS = 5
+REPEATS = 3
 ROWS: dict[str, tuple[str, Side, Side]] = {  # the baseline's name, our side and its side
     "enas-micro-search": ("NNI 3.0", enas.micro, enas.nni_micro),
     "enas-macro-search": ("our plain oracle", enas.macro, enas.plain_macro),

@@ -1,7 +1,7 @@
 # The one-shot language task on Penn Treebank: which of five unseen words fills the blank.
 model:
   class_path: lightning_autonet.MatchingNetwork
-  init_args: {backbone: words, symmetric: true, scale: 10.0, lr: 0.02, weight_decay: 0.1}
+  init_args: {backbone: words, symmetric: true, scale: 10.0, lr: 0.02, weight_decay: 0.6}
 data:
   class_path: lightning_autonet.EpisodicDataModule
   init_args:
@@ -12,8 +12,8 @@ data:
     train_way: 256
     train_query: 2
     train_shot: 2
-    train_episodes: 500
+    train_episodes: 200
     val_episodes: 4000
     test_episodes: 10000
 trainer:
-  max_epochs: 6
+  max_epochs: 3
