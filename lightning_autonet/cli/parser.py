@@ -33,6 +33,9 @@ RETRAINING_TRAINER = {
 }
 FROM_THE_SEARCH = {"architecture", "space", "num_classes", "vocab_size", "in_channels", "image_size"}
 _IMPORTABLE = re.compile(r"[^\W\d]\w*(\.\w+)+")
+_ABOUT_UNIONS = re.compile(
+    r"Union subtypes|Subtypes: |Errors:$|'NoneType'>$|Given value( type:|: (\{|Nested|Namespace))"
+)
 _FILES = ("root", "default_root_dir", "architecture", "init_from")  # whose values may look importable, as book.txt does
 
 
@@ -41,6 +44,7 @@ class Parser(LightningArgumentParser):
         """One message, without the page of usage that would bury it."""
         if not self.exit_on_error:
             super().error(message, ex)
+        message = "\n".join(line for line in message.splitlines() if not _ABOUT_UNIONS.search(line))
         print(f"error: {message}\nSee --help for the options.", file=sys.stderr)
         raise SystemExit(2)
 

@@ -196,7 +196,9 @@ def test_bad_options_get_one_message_before_any_training(options, message, capsy
     with pytest.raises(SystemExit) as exit_info:
         cli(f"run {options}")
     assert exit_info.value.code
-    assert message in f"{exit_info.value} {capsys.readouterr().err}"
+    shown = f"{exit_info.value} {capsys.readouterr().err}"
+    assert message in shown
+    assert len(shown.splitlines()) <= 4
     assert not list(Path().glob("runs/**/*.ckpt"))
 
 
