@@ -160,9 +160,7 @@ def test_a_training_step_never_waits_for_the_gpu(job):
     assert value.isfinite()
 
 
-@pytest.mark.parametrize(
-    "job", ["randwire", "matching", "retrain", pytest.param("retrain-text", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("job", ["randwire", "matching", "retrain", "retrain-text"])
 def test_compile_makes_one_graph_and_the_same_weights(job, monkeypatch):
     graphs, compile_with = [], torch.compile
 

@@ -14,7 +14,8 @@ class WindowProduct:
     """
 
     def __init__(self, weight: Tensor, steps: int, rows: int) -> None:
-        self.weight, self.inputs = weight, list[Tensor]()
+        self.weight = weight
+        self.inputs: list[Tensor] = []
         self.taps: tuple[Tensor, ...] | None = None
         is_plain = weight.is_cpu and not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu")
         if torch.is_grad_enabled() and weight.requires_grad and is_plain:
