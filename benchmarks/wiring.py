@@ -85,16 +85,17 @@ def cifar10(data: Path, work: Path) -> list[dict[str, Any]]:
 
 
 def generators(data: Path, work: Path) -> list[dict[str, Any]]:
-    # With fewer than 16 nodes the graph models hardly differ, so the data is cut down instead.
-    reduced = ["--model.nodes=16", "--data.image_size=16", "--data.train_fraction=0.2", "--trainer.max_epochs=2"]
-    study = ["--trainer.check_val_every_n_epoch=2", "--study.seeds=3", f"--study.generators={GENERATORS}"]
+    # With fewer than 16 nodes the graph models hardly differ, so the width and the data are cut down instead.
+    reduced = ["--model.nodes=16", "--model.channels=16", "--data.image_size=24", "--data.train_fraction=0.3"]
+    reduced += ["--trainer.max_epochs=1", "--trainer.limit_val_batches=0"]
+    study = ["--study.seeds=3", f"--study.generators={GENERATORS}"]
     folder, results = command("compare", work / "generators", *_preset(data, work), *reduced, *study)
     (work / "plots").mkdir(exist_ok=True)
     shutil.copy(folder / "comparison.svg", work / "plots" / "randwire-generators.svg")
     return [
         {
             "name": f"randwire-{arm}",
-            "measure": f"test accuracy on {DATA}, at 16 × 16 with 9,000 training images, against the ring {RING}",
+            "measure": f"test accuracy on {DATA}, after 13,500 images at 24 × 24, against the ring {RING}",
             "ours": results[f"{arm}/test/accuracy"],
             "baseline": results[f"{RING}/test/accuracy"],
             "ratio": results[f"{arm}/test/accuracy"] / results[f"{RING}/test/accuracy"],
