@@ -131,9 +131,9 @@ def test_a_checkpoint_carries_its_format_and_a_newer_one_is_refused(job):
     assert checkpoint["lightning_autonet"]["format"] == 1
     checkpoint["lightning_autonet"]["format"] = 2
     torch.save(checkpoint, "newer.ckpt")
-    with pytest.raises(InputError, match="format 2, newer than 1"):
+    with pytest.raises(InputError, match=r"format 2, newer than 1\. Upgrade"):
         type(model).load_from_checkpoint("newer.ckpt")
-    with pytest.raises(InputError, match="format 2, newer than 1"):
+    with pytest.raises(InputError, match=r"format 2, newer than 1\. Upgrade"):
         trainer().fit(*small_job(job), ckpt_path="newer.ckpt")
 
 

@@ -17,14 +17,18 @@ LEAST_ELEMENTS = 2**17  # below this, the extra calls cost more than they save
 PIXELS_PER_ROW = 16
 
 
+def is_plain_cpu(x: Tensor) -> bool:
+    """Whether work on ``x`` runs on the CPU as it is written, with no compiler, tracer or autocast in between."""
+    return x.is_cpu and not (
+        torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu")
+    )
+
+
 def on_fast_route(x: Tensor, growth: int = 1) -> bool:
     """``growth`` is how many times as large as ``x`` the tensors are that the route works on."""
     return (
-        not torch.compiler.is_compiling()
-        and not torch.jit.is_tracing()
-        and x.is_cpu
+        is_plain_cpu(x)
         and x.dtype in (torch.float32, torch.float64)
-        and not torch.is_autocast_enabled("cpu")
         and len(x) > 1  # multiply-adds are counted on one image, and should be the stock layers'
         and x.numel() * growth >= LEAST_ELEMENTS
         and x.is_contiguous(memory_format=torch.channels_last)

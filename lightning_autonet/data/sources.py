@@ -60,17 +60,19 @@ class ImageSource:
         if self.resized_crop:
             framing = replace(framing, share=CENTRE_CROP_SHARE)
         bytes_each = framing(sample[0]).nbytes
-        stream = sum(map(len, items.values())) * bytes_each > self.max_memory_gb * 2**30
+        too_large = sum(map(len, items.values())) * bytes_each > self.max_memory_gb * 2**30
         changing = self.resized_crop or (not isinstance(self.dataset, str) and datasets.is_random(self.dataset))
+        stream = too_large or changing
         from_files = read is open_image
         threads = DECODERS if from_files and math.prod(size_of(sample[0])) > THREADED_PIXELS else 1
 
         pixels: dict[str, Pictures | Tensor] = {}
         for split, listed in items.items():
             pictures = Pictures(framing.open if from_files else read, [key for key, _ in listed], framing)
-            pixels[split] = pictures if stream or changing else pictures.decoded(threads)
-            for file in pictures.keys if from_files and (stream or changing) else ():
-                check_header(file)
+            pixels[split] = pictures if stream else pictures.decoded(threads)
+            if stream and from_files:
+                for file in pictures.keys:
+                    check_header(file)
         decoded = {split: p for split, p in pixels.items() if isinstance(p, Tensor)}
         if self.channels is None and framing.channels == 3 and decoded and all(map(_is_grey, decoded.values())):
             pixels = {split: p[:, :1].contiguous() for split, p in decoded.items()}

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_autonet.core.kernels import is_plain_cpu
+
 
 class WindowProduct:
     """Autograd would compute, and add up, a gradient the size of ``weight`` at each step.
@@ -17,8 +19,7 @@ class WindowProduct:
         self.weight = weight
         self.inputs: list[Tensor] = []
         self.taps: tuple[Tensor, ...] | None = None
-        is_plain = weight.is_cpu and not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu")
-        if torch.is_grad_enabled() and weight.requires_grad and is_plain:
+        if torch.is_grad_enabled() and weight.requires_grad and is_plain_cpu(weight):
             self.weight, self.taps = weight.detach(), _Taps.apply(weight, self.inputs, steps, rows)
 
     def __call__(self, x: Tensor) -> Tensor:
