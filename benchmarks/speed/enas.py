@@ -3,7 +3,8 @@
 import os
 import random
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import cycle
 from statistics import fmean
 from typing import Any
 
@@ -11,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from torch.utils.flop_counter import FlopCounterMode
 
 import lightning_autonet as autonet
 from benchmarks import plain
-from benchmarks.speed.work import DEVICE, ONE_EPOCH, Work, noise, trainer
+from benchmarks.speed.work import DEVICE, ONE_EPOCH, Work, fit, noise, trainer
+from lightning_autonet.core.cost import macs_of
 from lightning_autonet.enas.controller import Controller
 
 STEPS, CLASSES, WINDOW = 4, 8, 35
@@ -23,17 +24,19 @@ CONTROLLER = autonet.ControllerSettings(samples=STEPS, advantage="moving", bias_
 PASSES = 4  # forward passes' worth for each step: three for the weights and one for a reward
 
 
+@torch.no_grad()
 def _mean_macs(run_a_child: Callable[[], object]) -> int:
-    def count() -> int:
-        with torch.no_grad(), FlopCounterMode(display=False) as counter:
-            run_a_child()
-        return counter.get_total_flops() // 2
+    return round(fmean(macs_of(run_a_child) for _ in range(6 * STEPS)))
 
-    return round(fmean(count() for _ in range(20)))
+
+def _children(space: autonet.SearchSpace) -> Iterator[Any]:
+    """Children differ in cost, so every turn of either side runs these, in place of those that its controller drew."""
+    rng = random.Random(0)
+    return cycle([space.random_choices(rng) for _ in range(2 * STEPS)])
 
 
 def _search(space: autonet.SearchSpace, spec: autonet.DataSpec) -> tuple[autonet.ENASSearch, int]:
-    """Also a random child's mean multiply-adds, for one image or token."""
+    """Also a child's mean multiply-adds, for one image or token."""
     sizes: dict[str, Any] = {} if spec.text else {"image_size": spec.image_size}
     search = autonet.ENASSearch(
         space,
@@ -44,8 +47,9 @@ def _search(space: autonet.SearchSpace, spec: autonet.DataSpec) -> tuple[autonet
         optimizer="nesterov",
         **sizes,
     )
-    rng = random.Random(0)
-    return search, _mean_macs(lambda: search.child(space.random_choices(rng))(spec.example()))
+    children, child = _children(space), search.child
+    search.child = lambda choices: child(next(children))  # type: ignore[method-assign]
+    return search, _mean_macs(lambda: search.child({})(spec.example()))
 
 
 def _image_sizes(large: bool) -> tuple[int, int]:
@@ -71,7 +75,7 @@ def _ours_on_images(space: Any, large: bool) -> Work:
     what = (
         f"{STEPS} weight steps and rewards of {batch} images at {side}², {space.layers} layers, width {space.channels}"
     )
-    return Work(lambda: trainer().fit(search, data), PASSES * STEPS * batch * macs, what)
+    return Work(lambda: fit(search, data), PASSES * STEPS * batch * macs, what)
 
 
 def _micro_space(large: bool) -> autonet.MicroSpace:
@@ -117,20 +121,23 @@ def _plain_search(
 ) -> Callable[[], None]:
     controller = Controller(space.steps(), CONTROLLER).to(DEVICE)
     weights = torch.optim.SGD(network.parameters(), 5e-3, momentum=0.9, nesterov=True, weight_decay=0.01)
-    policy = controller.optimizer()
+    policy, children = controller.optimizer(), _children(space)
+
+    def logits_of(inputs: Tensor) -> Tensor:
+        return child(inputs.to(DEVICE), next(children)).flatten(0, -2)
 
     def run() -> None:
         for inputs, targets in loaders[0]:
             with torch.no_grad():
-                [choices] = controller(1).choices
-            F.cross_entropy(child(inputs.to(DEVICE), choices).flatten(0, -2), targets.to(DEVICE).flatten()).backward()
+                controller(1)
+            F.cross_entropy(logits_of(inputs), targets.to(DEVICE).flatten()).backward()
             nn.utils.clip_grad_norm_(network.parameters(), 5.0)
             weights.step()
             weights.zero_grad()
         samples, rewards = controller(STEPS), []
         with torch.no_grad():
-            for choices, (inputs, targets) in zip(samples.choices, loaders[1], strict=True):
-                logits, targets = child(inputs.to(DEVICE), choices).flatten(0, -2), targets.to(DEVICE).flatten()
+            for inputs, targets in loaders[1]:
+                logits, targets = logits_of(inputs), targets.to(DEVICE).flatten()
                 right = (logits.argmax(1) == targets).float().mean()
                 rewards.append(80 / F.cross_entropy(logits, targets).exp() if space.text else right)
         controller.loss(samples, torch.stack(rewards)).backward()
@@ -170,7 +177,7 @@ def recurrent(large: bool) -> Work:
     search, macs, vocabulary, batch = _text_job(large)
     (training, validation), sizes = _text_loaders(vocabulary, batch), search.space.settings()
     what = f"{STEPS} weight steps and rewards of {batch} × {WINDOW} tokens, H={sizes['hidden_size']}"
-    return Work(lambda: trainer().fit(search, training, validation), PASSES * STEPS * batch * WINDOW * macs, what)
+    return Work(lambda: fit(search, training, validation), PASSES * STEPS * batch * WINDOW * macs, what)
 
 
 def plain_recurrent(large: bool) -> Work:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Sampler
 
-from benchmarks.speed.work import DEVICE, Work, noise, trainer
+from benchmarks.speed.work import DEVICE, Work, fit, noise, trainer
 from lightning_autonet import EpisodicDataModule, MatchingNetwork
 
 QUERIES, EACH, SIDE, FEATURES = 5, 20, 28, 64
@@ -43,7 +43,7 @@ def _ours(large: bool, episodes: int) -> tuple[MatchingNetwork, EpisodicDataModu
 def train(large: bool) -> Work:
     model, data, embedding, context, what = _ours(large, TRAINING_EPISODES)
     macs = 3 * TRAINING_EPISODES * (_sizes(large)[0] * (1 + QUERIES) * embedding + context)
-    return Work(lambda: trainer().fit(model, data), macs, what)
+    return Work(lambda: fit(model, data), macs, what)
 
 
 def _test_episodes(large: bool) -> int:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader
 
 from benchmarks import plain
-from benchmarks.speed.work import DEVICE, Work, noise, trainer
+from benchmarks.speed.work import DEVICE, Work, fit, noise, trainer
 from lightning_autonet import ImageDataModule, RandWire
 
 BATCH, STEPS, CLASSES = 16, 4, 8
@@ -29,7 +29,7 @@ def _ours(large: bool) -> tuple[RandWire, ImageDataModule, int, str]:
 
 def train(large: bool) -> Work:
     model, data, macs, what = _ours(large)
-    return Work(lambda: trainer().fit(model, data), 3 * macs, what)
+    return Work(lambda: fit(model, data), 3 * macs, what)
 
 
 def infer(large: bool) -> Work:

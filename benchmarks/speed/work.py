@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from lightning import Trainer
+from lightning import LightningModule, Trainer
 from torch.utils.data import TensorDataset
 
 DEVICE = torch.device("cuda" if torch.cuda.device_count() else "cpu")
@@ -31,6 +31,13 @@ def trainer() -> Trainer:
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     return Trainer(**ONE_EPOCH)
+
+
+def fit(model: LightningModule, *data: Any) -> None:
+    fitting = trainer()
+    fitting.fit(model, *data)
+    for optimizer in fitting.optimizers:  # or else each turn's state would pile up until garbage is next collected
+        optimizer.state.clear()
 
 
 def noise(count: int, classes: int, channels: int, side: int) -> TensorDataset:

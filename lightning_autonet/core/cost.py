@@ -1,6 +1,6 @@
 """The size of a network."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -28,6 +28,11 @@ def count_parameters(network: nn.Module) -> int:
 def count_macs(network: nn.Module, example: Tensor) -> int:
     """Multiply-adds in the convolutions and matrix products of one inference pass over ``example``."""
     example = example.to(next(network.parameters(), example).device)
-    with evaluating(network), FlopCounterMode(display=False) as counter:
-        network(example)
+    with evaluating(network):
+        return macs_of(lambda: network(example))
+
+
+def macs_of(work: Callable[[], object]) -> int:
+    with FlopCounterMode(display=False) as counter:
+        work()
     return counter.get_total_flops() // 2

@@ -10,11 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd import Function
+from torch.autograd.function import once_differentiable
 from torch.nn.grad import conv2d_weight
 
 aten = torch.ops.aten
 LEAST_ELEMENTS = 2**17  # below this, the extra calls cost more than they save
 PIXELS_PER_ROW = 16
+FEW_PIXELS = 4096  # in a batch
+LOGITS_AT_ONCE = 2**18
 
 
 def is_plain_cpu(x: Tensor) -> bool:
@@ -62,19 +65,19 @@ class BatchNorm(nn.BatchNorm2d):
 
 
 def convolve_and_normalize_patches(x: Tensor, conv: nn.Conv2d, bn: BatchNorm) -> Tensor:
-    """``bn(conv(x))`` for a first layer. Its patches are far smaller than its output, and their mean and covariance
+    """``bn(conv(x))`` for a first layer of stride 1. The mean and covariance of its patches, which are few values,
     give the output's statistics, so normalisation folds into the weights even in training."""
-    size, stride = conv.kernel_size[0], conv.stride[0]
+    size = conv.kernel_size[0]
     centre = x.detach().mean()  # taken out first, or else the gradient would lose digits to cancellation
     x = F.pad(x, [size // 2] * 4) - centre
-    windows = x.unfold(2, size, stride).unfold(3, size, stride)  # [N, C, H, W, size, size]
+    windows = x.unfold(2, size, 1).unfold(3, size, 1)  # [N, C, H, W, size, size]
     patches, weight = windows.permute(1, 4, 5, 0, 2, 3).flatten(0, 2).flatten(1), conv.weight.flatten(1)
     mean = patches.mean(1)
     patches = patches - mean[:, None]
     variance = ((weight @ (patches @ patches.T / patches.shape[1])) * weight).sum(1).clamp(min=0)
     mean = weight @ mean if conv.bias is None else weight @ mean + conv.bias
     bn.track(mean + centre * weight.sum(1), variance, patches.shape[1])
-    return F.conv2d(x, *folded(conv, bn, mean, variance), stride)
+    return F.conv2d(x, *folded(conv, bn, mean, variance))
 
 
 def folded(conv: nn.Conv2d, bn: nn.BatchNorm2d, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
@@ -122,6 +125,18 @@ class _Normalize(Function):
         gain, slope, shift = _along(rows, gain, slope, -gain * grad_bias / count - slope * mean)
         torch.addcmul(shift, rows, slope, out=_rows(grad_x)).addcmul_(grad_rows, gain)
         return grad_x, grad_weight, grad_bias, None, None
+
+
+class Conv(nn.Conv2d):
+    """On few pixels, a 1×1 convolution takes longer to set up than to do as a matrix product."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.with_weights(x, self.weight, self.bias)
+
+    def with_weights(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self.kernel_size == self.stride == (1, 1) and is_plain_cpu(x) and x.numel() <= FEW_PIXELS * x.shape[1]:
+            return F.linear(x.permute(0, 2, 3, 1), weight.flatten(1), bias).permute(0, 3, 1, 2)
+        return F.conv2d(x, weight, bias, self.stride, self.padding)
 
 
 class Depthwise(nn.Conv2d):
@@ -182,3 +197,26 @@ class MaxPool(nn.MaxPool2d):
                 wider.narrow(axis, here, length).clamp_min_(x.narrow(axis, neighbour, length))
             x = wider
         return x
+
+
+def cross_entropies(logits: Tensor, targets: Tensor) -> Tensor:
+    """Each row's loss. torch makes three more tensors the size of the logits, which a vocabulary makes huge."""
+    if is_plain_cpu(logits):
+        return _CrossEntropies.apply(logits, targets)
+    return F.cross_entropy(logits, targets, reduction="none")
+
+
+class _CrossEntropies(Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        ctx.save_for_backward(logits, targets)
+        rows = 1 + LOGITS_AT_ONCE // logits.shape[1]
+        parts = zip(logits.split(rows), targets.split(rows), strict=True)
+        return torch.cat([F.cross_entropy(*part, reduction="none") for part in parts])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        logits, targets = ctx.saved_tensors
+        grad = (grad * (targets >= 0))[:, None]  # padding has no loss
+        return logits.softmax(1).mul_(grad).scatter_add_(1, targets.clamp(min=0)[:, None], -grad), None

@@ -2,12 +2,12 @@
 
 from itertools import pairwise
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_autonet.core.kernels import (
     AveragePool,
     BatchNorm,
+    Conv,
     Depthwise,
     MaxPool,
     convolve_and_normalize_patches,
@@ -16,9 +16,9 @@ from lightning_autonet.core.kernels import (
 )
 
 
-def conv(in_channels: int, channels: int, kernel: int = 1, stride: int = 1, bias: bool = False) -> nn.Conv2d:
+def conv(in_channels: int, channels: int, kernel: int = 1, stride: int = 1, bias: bool = False) -> Conv:
     """A convolution, He-initialised, whose output side is the input's over ``stride``, rounded up."""
-    layer = nn.Conv2d(in_channels, channels, kernel, stride, (kernel - 1) // 2, bias=bias)
+    layer = Conv(in_channels, channels, kernel, stride, (kernel - 1) // 2, bias=bias)
     nn.init.kaiming_normal_(layer.weight)
     return layer
 
@@ -39,7 +39,7 @@ class ConvBN(nn.Module):
     def __init__(self, in_channels: int, channels: int, kernel: int = 1, stride: int = 1, bias: bool = False) -> None:
         super().__init__()
         self.conv = conv(in_channels, channels, kernel, stride, bias)
-        self.is_first_layer = kernel == 3 and in_channels <= 3
+        self.is_first_layer = (kernel, stride) == (3, 1) and in_channels <= 3
         self.bn = BatchNorm(channels)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ class ConvBN(nn.Module):
             if self.is_first_layer and isinstance(bn, BatchNorm) and on_fast_route(x, growth=16):  # not SyncBatchNorm
                 return convolve_and_normalize_patches(x, self.conv, bn)
             return bn(self.conv(x))
-        return F.conv2d(x, *folded(self.conv, bn, bn.running_mean, bn.running_var), self.conv.stride, self.conv.padding)
+        return self.conv.with_weights(x, *folded(self.conv, bn, bn.running_mean, bn.running_var))
 
 
 def relu_conv_bn(
@@ -62,6 +62,14 @@ def stem(in_channels: int, channels: int, halvings: int) -> nn.Sequential:
     widths = [max(channels >> later, min(channels, 16)) for later in reversed(range(max(1, halvings)))]
     first = ConvBN(in_channels, widths[0], 3, stride=2 if halvings else 1)
     return nn.Sequential(first, *(relu_conv_bn(before, after, 3, 2, True) for before, after in pairwise(widths)))
+
+
+def add_up(first: Tensor, *others: Tensor) -> Tensor:
+    """``sum`` would make a new tensor for every term."""
+    total = first + others[0] if others else first
+    for x in others[1:]:
+        total += x
+    return total
 
 
 def classifier(features: int, num_classes: int, bias: bool = True) -> nn.Module:

@@ -6,6 +6,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_autonet.core.kernels import cross_entropies
+
 Network = Callable[..., Any]
 IGNORED = -100  # a target that pads the end of a text
 
@@ -56,12 +58,13 @@ class LanguageModelling:
 
     def loss(self, network: Network, batch: Sequence[Tensor]) -> Tensor:
         logits, _, *penalties = self._run(network, batch, "train")
-        return F.cross_entropy(logits.flatten(0, 1).float(), batch[1].flatten()) + sum(penalties)
+        losses = cross_entropies(logits.flatten(0, 1).float(), batch[1].flatten())
+        return losses.sum() / (batch[1] != IGNORED).sum() + sum(penalties)
 
     def scores(self, network: Network, batch: Sequence[Tensor], stream: str | None = None) -> dict[str, Tensor]:
         """The loss of each token; the perplexity is the exponential of their mean."""
         logits, targets = self._run(network, batch, stream)[0], batch[1].flatten()
-        losses = F.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="none")
+        losses = cross_entropies(logits.flatten(0, 1).float(), targets)
         return {"perplexity": losses[targets != IGNORED]}
 
     def predict(self, network: Network, batch: Tensor | Sequence[Tensor]) -> Tensor:

@@ -24,7 +24,7 @@ from lightning_autonet.data.sources import ImageSource, SourceName
 from lightning_autonet.data.tasksets import TasksetSampler, is_taskset
 
 DEFAULT_WAYS = 5
-EVALUATION_BATCH = 50  # episodes
+EVALUATION_BATCH = 32  # episodes
 NO_AUGMENTATION = Augmentation()
 Sampler = EpisodeSampler | TasksetSampler
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_autonet.data.episodes import Episodes, Pool
 
-CHUNK = 64
+CHUNK = 32
 BASELINE_SIDE = 32
 
 
@@ -40,5 +40,7 @@ class FeatureCache:
 def raw_pixels(images: Tensor) -> Tensor:
     """The baseline's features, whose dot products are cosines. Large images are scaled down first."""
     height, width = (min(side, BASELINE_SIDE) for side in images.shape[2:])
-    pixels = F.adaptive_avg_pool2d(images.float(), (height, width)).flatten(1)
+    if (height, width) != images.shape[2:]:
+        images = F.adaptive_avg_pool2d(images.float(), (height, width))
+    pixels = images.float().flatten(1)
     return F.normalize(pixels - pixels.mean(1, keepdim=True), dim=1)

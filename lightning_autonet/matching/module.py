@@ -41,6 +41,8 @@ class MatchingNetwork(AutonetModule):
             over the root of the feature count. The paper's is 1, which learns slowly.
         learn_scale: Learn the scale, starting from ``scale``.
         nearest: Outside training, attend to only this many of the nearest support examples.
+        four_turns: Outside training, compare two images in each quarter turn, and take the mean similarity. It suits
+            a network trained with ``rotations``, and takes four times as long.
         finetune_steps: In testing and prediction, first train a copy of the network on each support set.
         finetune_lr: Adam's learning rate for that.
         symmetric: In training, also label the support set from the queries: twice the lessons from the same images.
@@ -56,7 +58,7 @@ class MatchingNetwork(AutonetModule):
     """
 
     kind = "MatchingNetwork"
-    evaluation_settings = ("nearest", "finetune_steps", "finetune_lr")
+    evaluation_settings = ("nearest", "four_turns", "finetune_steps", "finetune_lr")
     network: Matcher
     backbone: str | Backbone | nn.Module
 
@@ -73,6 +75,7 @@ class MatchingNetwork(AutonetModule):
         scale: float | None = None,
         learn_scale: bool = True,
         nearest: int | None = None,
+        four_turns: bool = False,
         finetune_steps: int = 0,
         finetune_lr: float = 1e-4,
         symmetric: bool = False,
@@ -90,8 +93,8 @@ class MatchingNetwork(AutonetModule):
         require_at_least(0, finetune_steps=finetune_steps, finetune_lr=finetune_lr)
         if pretrained and not _is_from_a_library(backbone):
             raise InputError("Only torchvision and timm backbones are pretrained. Name one, such as resnet18.")
-        if finetune_steps and self.spec.text:
-            raise InputError("Fine-tuning jitters images, so it does not work on words. Set finetune_steps to 0.")
+        if (finetune_steps or four_turns) and self.spec.text:
+            raise InputError("Words cannot be jittered or turned. Leave out finetune_steps and four_turns.")
         self.save_hyperparameters(ignore=[] if isinstance(backbone, str) else ["backbone"])
         if isinstance(backbone, Backbone) and type(backbone) in built_in_backbones():
             backbone = backbone.self_contained()
@@ -101,7 +104,15 @@ class MatchingNetwork(AutonetModule):
 
         object.__setattr__(self, "backbone", backbone)  # or else a user's module would be registered twice
         self.matching = Matching(
-            similarity, scale, learn_scale, nearest, full_context, read_steps, separate_encoders, freeze_backbone
+            similarity,
+            scale,
+            learn_scale,
+            nearest,
+            full_context,
+            read_steps,
+            separate_encoders,
+            freeze_backbone,
+            four_turns,
         )
         self.pretrained, self.symmetric = pretrained, symmetric
         self.finetune_steps, self.finetune_lr = finetune_steps, finetune_lr
@@ -141,7 +152,7 @@ class MatchingNetwork(AutonetModule):
 
     def cost(self) -> dict[str, int]:
         """The multiply-adds are those of embedding one example."""
-        macs = count_macs(self.network.backbone, self.spec.example())
+        macs = count_macs(self.network.backbone, self.spec.example()) * (4 if self.matching.four_turns else 1)
         return {"parameters": count_parameters(self.network), "macs": macs}
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:

@@ -32,6 +32,7 @@ class Matching:
     read_steps: int = 2
     separate_encoders: bool = False
     freeze_backbone: bool = False
+    four_turns: bool = False
 
     def __post_init__(self) -> None:
         if self.similarity not in get_args(Similarity):
@@ -39,6 +40,8 @@ class Matching:
         require_at_least(1e-6, scale=self.scale)
         require_at_least(1, nearest=self.nearest)
         require_between(1, 1000, read_steps=self.read_steps)
+        if self.four_turns and self.full_context:
+            raise InputError("The full-context LSTMs learn to read one turn, not four. Leave out one of the two.")
 
 
 class Matcher(nn.Module):
@@ -82,6 +85,13 @@ class Matcher(nn.Module):
 
     def embed(self, examples: Tensor, as_queries: bool = False) -> Tensor:
         """[n, ...] to [n, d]."""
+        if self.training or not self.settings.four_turns:
+            return self._features(examples, as_queries)
+        # Side by side and halved, the turns' features have the mean of the turns' similarities.
+        turns = [self._features(examples.rot90(turn, (2, 3)), as_queries) for turn in range(4)]
+        return torch.cat([F.normalize(x) if self.settings.similarity == "cosine" else x for x in turns], dim=1) / 2
+
+    def _features(self, examples: Tensor, as_queries: bool) -> Tensor:
         backbone = self.query_backbone if as_queries and self.query_backbone is not None else self.backbone
         with evaluating(backbone) if self.settings.freeze_backbone and backbone.training else nullcontext():
             return backbone(self.normalize(examples)).flatten(1)

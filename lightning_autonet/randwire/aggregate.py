@@ -37,4 +37,6 @@ class _Aggregate(torch.autograd.Function):
         weights, output, *inputs = ctx.saved_tensors
         grad = torch.ops.aten.threshold_backward(grad, output, 0)
         flat_grad, *flat_inputs = (x.permute(0, 2, 3, 1).flatten() for x in (grad, *inputs))
-        return torch.stack([flat_grad @ x for x in flat_inputs]), *(grad * weight for weight in weights)
+        grad_weights = torch.stack([flat_grad @ x for x in flat_inputs])
+        scale = torch.mul if torch.is_grad_enabled() else Tensor.mul_  # only a second derivative reads `grad` again
+        return grad_weights, *(grad * weight for weight in weights[:-1]), scale(grad, weights[-1])

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_autonet.core.cost import count_macs
 from lightning_autonet.core.errors import InputError, require_at_least, require_between
-from lightning_autonet.core.layers import ConvBN, classifier, depthwise, pool, relu_conv_bn, stem
+from lightning_autonet.core.layers import ConvBN, add_up, classifier, depthwise, pool, relu_conv_bn, stem
 from lightning_autonet.core.spec import DataSpec, ImageSize, Normalize, as_pair
 from lightning_autonet.randwire.aggregate import aggregate
 from lightning_autonet.randwire.graphs import MAX_NODES, Graph, WattsStrogatz, WiringLike, draw_graphs
@@ -78,7 +78,7 @@ class Stage(nn.Module):
             ]
             outputs[target] = node(inputs, kept) if sources else node.transform(x)  # type: ignore[operator]
         ends = [outputs[sink] for sink in self.sinks if (sink, OUTPUT) not in cut] or [outputs[self.sinks[0]] * 0]
-        return sum(ends[1:], ends[0]) / len(ends)
+        return add_up(*ends) / len(ends)
 
     def _kept(self, cut: Collection[Edge]) -> Sequence[Tensor | None]:
         """For each node, which of its edges work. Edge drop is drawn on the device, so nothing waits for the draw."""

@@ -5,9 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn import functional as F
 
-from lightning_autonet.core.kernels import AveragePool, BatchNorm, MaxPool, on_fast_route
-from lightning_autonet.core.layers import ConvBN, depthwise
+from lightning_autonet.core.kernels import AveragePool, BatchNorm, MaxPool, cross_entropies, on_fast_route
+from lightning_autonet.core.layers import ConvBN, conv, depthwise
 
 pytestmark = pytest.mark.usefixtures("fast_routes")
 
@@ -18,8 +19,9 @@ def stock_conv_bn(*settings):
 
 PAIRS = {
     "batch norm": lambda c: (BatchNorm(c), nn.BatchNorm2d(c)),
+    "pointwise": lambda c: (conv(c, 4, bias=True), nn.Conv2d(c, 4, 1)),
     "depthwise 5": lambda c: (depthwise(c, 5), nn.Conv2d(c, c, 5, 1, 2, groups=c, bias=False)),
-    "first layer": lambda c: (ConvBN(c, 5, 3, 1 + c % 2, True), stock_conv_bn(c, 5, 3, 1 + c % 2, 1)),
+    "first layer": lambda c: (ConvBN(c, 5, 3, bias=True), stock_conv_bn(c, 5, 3, 1, 1)),
     "average": lambda c: (AveragePool(), nn.AvgPool2d(3, 1, 1, count_include_pad=False)),
     "average, stride 2": lambda c: (AveragePool(2), nn.AvgPool2d(3, 2, 1, count_include_pad=False)),
     "maximum": lambda c: (MaxPool(), nn.MaxPool2d(3, 1, 1)),
@@ -56,3 +58,11 @@ def test_single_precision_is_as_near_to_double_as_the_stock_layer(name):
     x = (5 + torch.randn(16, channels, 32, 32)).to(memory_format=torch.channels_last)
     actual, expected = derivatives(ours, x)[:2], derivatives(stock.double(), x.double())[:2]
     torch.testing.assert_close(actual, expected, check_dtype=False, atol=2e-3, rtol=1e-3)
+
+
+@given(targets=st.lists(st.sampled_from([-100, 0, 1, 2]), min_size=1, max_size=9), words=st.sampled_from([3, 100_000]))
+def test_cross_entropies_equal_the_stock_ones_with_padding_too(targets, words):
+    logits, targets = (9 * torch.randn(len(targets), words)).requires_grad_(), torch.tensor(targets)
+    ours, stock = cross_entropies(logits, targets), F.cross_entropy(logits, targets, reduction="none")
+    weights = torch.randn(len(targets))
+    torch.testing.assert_close(*((losses, torch.autograd.grad(losses, logits, weights)) for losses in (ours, stock)))

@@ -23,7 +23,7 @@ torch.save([model(batch) for batch in torch.load("batches.pt")], "outputs.pt")
 @pytest.mark.parametrize("suffix", ["pt2", "onnx"])
 @pytest.mark.parametrize("name", MODELS)
 def test_an_exported_model_equals_the_original_at_any_batch_size(name, suffix, checkpoint, photos):
-    support = photos if name == "matching" else None
+    support = photos if name.startswith("matching") else None
     cli(f"export --ckpt_path {checkpoint(name)} --output model.{suffix}", *(["--support", support] if support else []))
     description = json.loads(Path(f"model.{suffix}.json").read_text("utf-8"))
     assert description["classes"] == sorted(NAMES)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_autonet import EpisodicDataModule, MatchingNetwork
+from lightning_autonet import EpisodicDataModule, InputError, MatchingNetwork
 from lightning_autonet.matching.network import matching_loss, sum_by_class
 from tests.helpers import assert_same_state, patterns, small_job, trainer
 
@@ -119,6 +119,24 @@ def test_other_similarities_follow_their_formulas(similarity, score):
     support, queries = torch.randn(4, 3, 2, 2), torch.randn(5, 3, 2, 2)
     expected = (0.3 * torch.tensor([[score(q, s) for s in support] for q in queries])).softmax(1)
     torch.testing.assert_close(model(support, torch.arange(4), queries).exp(), expected)
+
+
+@pytest.mark.parametrize("similarity", ["cosine", "dot", "distance"])
+def test_four_turns_average_the_similarities_outside_training(similarity):
+    backbone = nn.Sequential(nn.Flatten(), nn.Linear(18, 5))
+    plain, turning = (
+        MatchingNetwork(backbone, similarity=similarity, four_turns=turns, image_size=(2, 3)) for turns in (False, True)
+    )
+    support, labels, queries = torch.randn(4, 3, 2, 3), torch.arange(4), torch.randn(5, 3, 2, 3)
+    assert torch.equal(turning(support, labels, queries), plain(support, labels, queries))
+    each = [plain(support.rot90(turn, (2, 3)), labels, queries.rot90(turn, (2, 3))) for turn in range(4)]
+    torch.testing.assert_close(turning.eval()(support, labels, queries), torch.stack(each).mean(0).log_softmax(1))
+
+
+@pytest.mark.parametrize("settings", [{"full_context": True}, {"backbone": "words"}])
+def test_four_turns_are_refused_where_they_cannot_work(settings):
+    with pytest.raises(InputError, match="Leave out"):
+        MatchingNetwork(four_turns=True, **settings)
 
 
 def test_truncation_with_a_flat_softmax_is_nearest_neighbour_voting():

@@ -7,8 +7,7 @@ import torch
 
 import lightning_autonet as autonet
 from lightning_autonet import ErdosRenyi, ImageDataModule, RandWire, RandWireGenerator
-from tests.cli.test_run import SMALL_RANDWIRE
-from tests.helpers import BRIEF, cli, patterns, results_of, trainer, write_classes
+from tests.helpers import BRIEF, SMALL_RANDWIRE, cli, patterns, results_of, trainer, write_classes
 
 
 def graphs(network):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightning_autonet.core.errors import require_between
 from lightning_autonet.core.kernels import BatchNorm
-from lightning_autonet.core.layers import ConvBN, classifier, pool, relu_conv_bn
+from lightning_autonet.core.layers import ConvBN, add_up, classifier, pool, relu_conv_bn
 from lightning_autonet.core.spec import DataSpec, Normalize
 from lightning_autonet.enas.decisions import Anchor, Choice, Choices, Skips, Step
 from lightning_autonet.enas.spaces.base import SearchSpace
@@ -89,7 +89,8 @@ class SharedLayer(nn.Module):
         self.merge = nn.Identity() if first else BatchNorm(channels)
 
     def forward(self, x: Tensor, name: str, skips: list[Tensor]) -> Tensor:
-        return self.merge(sum(skips, self.operations[name](x).relu()))
+        x = self.operations[name](x)
+        return self.merge(add_up(x if name.endswith("pool") else x.relu_(), *skips))  # pools keep ReLU's sign
 
 
 class FixedLayer(nn.Module):

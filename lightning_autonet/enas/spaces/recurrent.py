@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_autonet.core.errors import require_at_least, require_between
+from lightning_autonet.core.layers import add_up
 from lightning_autonet.core.spec import DataSpec
 from lightning_autonet.enas.decisions import Anchor, Choice, Choices, Link, Step
 from lightning_autonet.enas.spaces.base import SearchSpace
@@ -131,7 +132,7 @@ class HighwayCell(nn.Module):
                 values[node] = torch.lerp(values[source], ACTIVATIONS[activation](candidate), gate.sigmoid())
                 if node in read:
                     masked[node] = values[node] if mask is None else values[node] * mask
-            total = sum((values[end] for end in ends[1:]), values[ends[0]])
+            total = add_up(*(values[end] for end in ends))
             state = F.hardtanh(total / len(ends), -STATE_LIMIT, STATE_LIMIT)
             outputs.append(state)
         return torch.stack(outputs, dim=1), state
