@@ -53,7 +53,7 @@ def test_every_preset_runs(preset):
     elif "omniglot" in preset:
         for part, alphabet in [("background", "Greek"), ("background", "Hebrew"), ("evaluation", "Keble")]:
             write_classes(f"set/images_{part}/{alphabet}", [f"character{n:02}" for n in range(16)])
-        options += " --data.root set"
+        options += " --data.root set --data.train_way 64"
     elif preset.split("/")[1] not in ("digits", "glyphs", "pydoc"):
         for split in ("train", "val", "test"):
             write_classes(f"set/{split}", "abcdefg", each=3)
