@@ -28,6 +28,7 @@ BENCHMARKS: dict[str, dict[str, Part]] = {
         "randwire-cifar10": wiring.cifar10,
         "randwire-generators": wiring.generators,
         "matching-omniglot": fewshot.omniglot,
+        "matching-omniglot-long": fewshot.omniglot_long,
         "matching-ptb": fewshot.treebank,
         "matching-tiny-imagenet": fewshot.tiny_imagenet,
     },

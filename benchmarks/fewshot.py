@@ -45,6 +45,11 @@ def omniglot(data: Path, work: Path) -> list[dict[str, Any]]:
     return _against_the_paper("matching-omniglot", PAPER_OMNIGLOT, _seeds("matching/omniglot", data, work, 3))
 
 
+def omniglot_long(data: Path, work: Path) -> list[dict[str, Any]]:
+    runs = _seeds("matching/omniglot-long", data, work, 1)
+    return _against_the_paper("matching-omniglot-long", PAPER_OMNIGLOT, runs)
+
+
 def treebank(data: Path, work: Path) -> list[dict[str, Any]]:
     runs = _seeds("matching/ptb", unpacked(data / "ptb.tar.xz", work), work, 1)
     return _against_the_paper("matching-ptb", PAPER_TREEBANK, runs)
