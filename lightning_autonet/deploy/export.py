@@ -9,7 +9,6 @@ from lightning_autonet.core.files import replacing, write_json
 from lightning_autonet.core.module import AutonetModule
 from lightning_autonet.deploy.classifier import Classifier, Support
 
-ONNX_OPSET = 18  # the one that torch writes without converting, which fails in some of its versions
 MAX_BATCH = 65_535  # some kernels change above it, which torch.export will not leave open
 
 
@@ -40,8 +39,8 @@ def export(model: AutonetModule, path: str | Path, support: Support | None = Non
         if path.suffix == ".pt2":
             torch.export.save(program, partial)
         else:
-            options = {"input_names": ["images"], "output_names": ["probabilities"], "opset_version": ONNX_OPSET}
-            torch.onnx.export(program, f=partial, dynamo=True, external_data=False, verbose=False, **options)  # type: ignore[arg-type]
+            names = {"input_names": ["images"], "output_names": ["probabilities"]}
+            torch.onnx.export(program, f=partial, dynamo=True, external_data=False, verbose=False, **names)  # type: ignore[arg-type]
 
     description = path.with_name(f"{path.name}.json")
     write_json(

@@ -8,18 +8,25 @@ from lightning_autonet.core.layers import ConvBN
 from lightning_autonet.core.spec import DataSpec
 
 
-def conv4(spec: DataSpec, channels: int = 64) -> nn.Module:
+class Conv4(nn.ModuleList):
     """The paper's four blocks. The last has no ReLU, so that cosines can use their negative half."""
-    layers: list[nn.Module] = []
-    for block in range(4):
-        layer = ConvBN(channels if block else spec.in_channels, channels, 3, bias=True)
-        layer.conv.reset_parameters()  # torch's default, not He's
-        layers.append(layer)
-        if min(spec.image_size) >> block > 1:
-            layers.append(nn.MaxPool2d(2))
-        if block < 3:
-            layers.append(nn.ReLU(inplace=True))  # after pooling it gives the same, on a quarter of the values
-    return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+    def __init__(self, spec: DataSpec, channels: int = 64) -> None:
+        super().__init__()
+        for block in range(4):
+            layer = ConvBN(channels if block else spec.in_channels, channels, 3, bias=True)
+            layer.conv.reset_parameters()  # torch's default, not He's
+            self.append(layer)
+            if min(spec.image_size) >> block > 1:
+                self.append(nn.MaxPool2d(2))
+            if block < 3:
+                self.append(nn.ReLU(inplace=True))  # after pooling it gives the same, on a quarter of the values
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self:  # torch 2.9 would compile an nn.Sequential in pieces
+            x = layer(x)
+        return x
 
 
 class WordsAround(nn.Module):

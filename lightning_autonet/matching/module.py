@@ -16,7 +16,7 @@ from lightning_autonet.core.optim import OptimizerName, Recipe, ScheduleName
 from lightning_autonet.core.spec import DataSpec, ImageSize, Normalize
 from lightning_autonet.data.blanks import CONTEXT
 from lightning_autonet.data.episodes import Episodes
-from lightning_autonet.matching.backbones import WordsAround, conv4
+from lightning_autonet.matching.backbones import Conv4, WordsAround
 from lightning_autonet.matching.features import FeatureCache, raw_pixels
 from lightning_autonet.matching.finetune import finetuned
 from lightning_autonet.matching.libraries import LibraryBackbone
@@ -131,7 +131,7 @@ class MatchingNetwork(AutonetModule):
         if isinstance(backbone, Backbone):
             return Matcher(backbone.build(DataSpec(0, spec.in_channels, spec.image_size)), spec, self.matching)
         if backbone in ("conv4", "words"):
-            backbone = WordsAround(spec.num_classes, 2 * CONTEXT) if spec.text else conv4(spec)
+            backbone = WordsAround(spec.num_classes, 2 * CONTEXT) if spec.text else Conv4(spec)
         elif isinstance(backbone, str):
             backbone = LibraryBackbone(backbone, self.pretrained, self.stated_sizes.get("image_size"))
         normalizes_itself = any(isinstance(layer, Normalize) for layer in backbone.modules())

@@ -45,7 +45,7 @@ class Spoiled(nn.Module):
     [
         (MacroSpace(3, 8), {"layer0.op": "separable5", "layer2.op": "max_pool"}),
         (MicroSpace(1, 6, 1), {"normal.2.left.op": "avg_pool", "reduction.2.right.op": "separable5"}),
-        (RecurrentSpace(3, 16), {"node0.op": "sigmoid", "node2.op": "relu"}),
+        (RecurrentSpace(3, 32), {"node0.op": "sigmoid", "node2.op": "relu"}),
     ],
     ids=["macro", "micro", "recurrent"],
 )
@@ -55,7 +55,7 @@ def test_the_whole_search_finds_planted_operations(space, planted):
             return Spoiled(super().shared_network(spec), planted)
 
     if space.text:
-        data = autonet.TextDataModule(root=write_text(lines=500), batch_size=16, window=8, val_fraction=0.3)
+        data = autonet.TextDataModule(root=write_text(lines=500), batch_size=8, window=8, val_fraction=0.3)
     else:
         data = ImageDataModule(patterns(each=100), batch_size=32, val_fraction=0.3)
     search = ENASSearch(Planted(**space.settings()), lr=0.02, controller_updates=4, candidates=5, uniform_warmup=0.4)

@@ -12,7 +12,7 @@ from torchvision.transforms.functional import to_tensor
 import lightning_autonet as autonet
 from lightning_autonet import EpisodicDataModule, InputError, MatchingNetwork
 from lightning_autonet.core.cost import count_parameters
-from lightning_autonet.matching.backbones import conv4
+from lightning_autonet.matching.backbones import Conv4
 from tests.helpers import (
     BRIEF,
     assert_same_state,
@@ -28,8 +28,8 @@ from tests.helpers import (
 @pytest.mark.parametrize(("channels", "side", "parameters", "features"), [(1, 28, 111_936, 64), (3, 84, 113_088, 1600)])
 def test_conv4_has_the_papers_size(channels, side, parameters, features):
     spec = autonet.DataSpec(0, channels, (side, side))
-    assert count_parameters(conv4(spec)) == parameters
-    assert conv4(spec).eval()(spec.example()).numel() == features
+    assert count_parameters(Conv4(spec)) == parameters
+    assert Conv4(spec).eval()(spec.example()).numel() == features
 
 
 @pytest.mark.parametrize(
