@@ -83,7 +83,9 @@ def compare(job: Job, study: Study = Study(), ckpt_path: str | None = None) -> N
     job.save(folder, "study")
 
     comparison = _Comparison(folder)
-    for seed in range(job.config.seed_everything, job.config.seed_everything + study.seeds):
+    for number in range(study.seeds):
+        say(f"Repeat {number + 1} of {study.seeds}")
+        seed = job.config.seed_everything + number
         repeat = job.changed({"seed_everything": seed, "generator": {"seed": job.config.generator.seed + seed}})
         if isinstance(model, ENASSearch):
             _enas_arms(comparison, repeat, study)

@@ -70,7 +70,7 @@ class Job:
 
     def settings(self, *more_sections: str) -> dict[str, Any]:
         """The whole configuration, as plain values."""
-        everything = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        everything = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
         own = OWN_SECTIONS.get(self.kind, ()) if self.config.get("model") else ()
         return {name: everything.get(name) for name in (*SECTIONS, *own, *more_sections)}
 

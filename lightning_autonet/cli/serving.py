@@ -54,6 +54,8 @@ def classify(
                 writer.writerow([usable_path, spreadsheet_text(label), f"{probability:.4f}"])
         except InputError as error:  # the other images' labels are worth keeping
             unreadable = error
+    if output:
+        print(f"Wrote {output}")
     if unreadable:
         raise unreadable
     return [Path(output)] if output else []

@@ -86,7 +86,7 @@ class ENASRetrain(ENASModule, SupervisedModule):
         self.add_hyperparameters({"architecture": architecture.to_dict()})  # whole, since its file may go away
 
         self.architecture = architecture.with_settings(**build_with or {})
-        self.spec = replace(architecture.spec, **{"num_classes": 0} | self.stated_sizes)
+        self.spec = replace(replace(architecture.spec, num_classes=0), **self.stated_sizes)
         if not self.space.text:
             self.task = Classification(label_smoothing, auxiliary_weight)
         self.average_from = average_from

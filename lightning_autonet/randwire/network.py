@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
@@ -68,15 +68,19 @@ class Stage(nn.Module):
             for inputs in self.inputs
         )
 
-    def forward(self, x: Tensor, cut: Collection[Edge] = ()) -> Tensor:
-        """Edges in ``cut`` carry zeros; a sink cut from ``OUTPUT`` is left out of the mean."""
+    def forward(self, x: Tensor, cut: Collection[Edge] = (), known: Mapping[int, Tensor] | None = None) -> Tensor:
+        """Edges in ``cut`` carry zeros; a sink cut from ``OUTPUT`` is left out of the mean. ``known`` has the outputs
+        of nodes that need not run."""
         x = x.relu()  # once for all sources
         outputs: dict[int, Tensor] = {}
         for target, (node, sources, kept) in enumerate(zip(self.nodes, self.inputs, self._kept(cut), strict=True)):
             inputs = [
                 outputs.pop(source) if self.last_reader[source] == target else outputs[source] for source in sources
             ]
-            outputs[target] = node(inputs, kept) if sources else node.transform(x)  # type: ignore[operator]
+            if known and target in known:
+                outputs[target] = known[target]
+            else:
+                outputs[target] = node(inputs, kept) if sources else node.transform(x)  # type: ignore[operator]
         ends = [outputs[sink] for sink in self.sinks if (sink, OUTPUT) not in cut] or [outputs[self.sinks[0]] * 0]
         return add_up(*ends) / len(ends)
 

@@ -42,6 +42,7 @@ def test_the_command_labels_every_image_by_name(name, support, checkpoint, photo
     assert [row["label"] for row in rows] == [Path(row["path"]).parent.name.replace("=", "'=") for row in rows]
     cli(f"classify {options} --images {photos} --output labels.csv --batch_size 7")
     assert Path("labels.csv").read_text("utf-8") == printed
+    assert capsys.readouterr().out == "Wrote labels.csv\n"
 
 
 def test_new_pictures_are_framed_as_the_test_data_was():
