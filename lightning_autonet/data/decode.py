@@ -1,6 +1,7 @@
 """From image files and data set items to pixels of one size."""
 
 import math
+import multiprocessing
 import os
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
+from torch.utils.data import DataLoader
 from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms.v2 import functional as TF
 
@@ -23,6 +25,8 @@ from lightning_autonet.core.spec import ImageSize, as_pair
 LARGEST_INFERRED_SIDE = 224
 CENTRE_CROP_SHARE = 0.875  # 224 of 256
 DECODERS = min(8, os.cpu_count() or 1)
+THREADED_PIXELS = 200 * 200  # smaller images spend their time in Python, where threads only hinder each other
+FORKED_IMAGES = 4096  # fewer are decoded before processes pay for themselves
 Picture = Image.Image | Tensor
 
 
@@ -118,18 +122,34 @@ class Pictures:
         stacked = np.stack([self.framing(self.read(self.keys[row])) for row in rows.tolist()])
         return torch.from_numpy(stacked).permute(0, 3, 1, 2)
 
-    def decoded(self, threads: int = 1) -> Tensor:
+    def decoded(self, parallel: bool, file_size: tuple[int, int]) -> Tensor:
         """Everything, decoded a part at a time so that the peak is little above the result."""
         first = self[torch.arange(1)]
         pixels = torch.empty(self.shape, dtype=first.dtype, memory_format=torch.channels_last)
-        parts = torch.arange(len(pixels)).split(64)
-        with ThreadPoolExecutor(threads) as decoders:
-            for rows, part in zip(parts, (decoders.map if threads > 1 else map)(self.__getitem__, parts), strict=True):
-                pixels[rows] = part
+        parts = np.array_split(np.arange(len(pixels)), math.ceil(len(pixels) / 64))
+        for rows, part in zip(
+            parts, self._decode(parts, parallel, math.prod(file_size) > THREADED_PIXELS), strict=True
+        ):
+            pixels.numpy()[rows] = part.numpy()  # torch's copy would leave its threads spinning on the decoders' cores
         return pixels
+
+    def _decode(self, parts: Sequence[Any], parallel: bool, large: bool) -> Iterator[Tensor]:
+        if parallel and large:
+            with ThreadPoolExecutor(DECODERS) as threads:
+                yield from threads.map(self.__getitem__, parts)
+        elif parallel and len(self.keys) >= FORKED_IMAGES and _can_fork():
+            yield from DataLoader(self, None, sampler=parts, num_workers=DECODERS, generator=torch.Generator())  # type: ignore[arg-type]
+        else:
+            yield from map(self.__getitem__, parts)
 
     def randomly_cropped(self) -> "Pictures":
         return replace(self, framing=replace(self.framing, random_crop=True))
+
+
+def _can_fork() -> bool:
+    """Processes that start any other way take seconds to import torch, and run the user's script again."""
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return method == "fork" and not multiprocessing.current_process().daemon
 
 
 def infer_framing(sample: Sequence[Picture], image_size: ImageSize | None, channels: int | None) -> Framing:

@@ -15,7 +15,6 @@ from lightning_autonet.core.spec import MAX_SIDE, ImageSize, as_pair
 from lightning_autonet.data import datasets, embedded, folders, published
 from lightning_autonet.data.decode import (
     CENTRE_CROP_SHARE,
-    DECODERS,
     Picture,
     Pictures,
     check_header,
@@ -28,7 +27,6 @@ from lightning_autonet.data.imageset import ImageSet
 SourceName = Literal["folder", "digits", "glyphs", "cifar10", "omniglot", "mini-imagenet"]
 DOWNLOAD_FOLDER = Path("data")
 SIZE_SAMPLE = 32
-THREADED_PIXELS = 200 * 200  # smaller images spend their time in Python, where threads only hinder each other
 
 
 @dataclass(frozen=True)
@@ -64,12 +62,12 @@ class ImageSource:
         changing = self.resized_crop or (not isinstance(self.dataset, str) and datasets.is_random(self.dataset))
         stream = too_large or changing
         from_files = read is open_image
-        threads = DECODERS if from_files and math.prod(size_of(sample[0])) > THREADED_PIXELS else 1
+        parallel = read in (open_image, published.read_drawing)  # a user's Dataset may not allow it
 
         pixels: dict[str, Pictures | Tensor] = {}
         for split, listed in items.items():
             pictures = Pictures(framing.open if from_files else read, [key for key, _ in listed], framing)
-            pixels[split] = pictures if stream else pictures.decoded(threads)
+            pixels[split] = pictures if stream else pictures.decoded(parallel, size_of(sample[0]))
             if stream and from_files:
                 for file in pictures.keys:
                     check_header(file)

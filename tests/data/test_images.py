@@ -203,3 +203,14 @@ def test_flips_warps_and_cutouts_are_drawn_for_each_image():
     torch.testing.assert_close(Augmentation(rotate=1e-6)(images, mean), images)
     blanked = (Augmentation(cutout=0.5)(images, mean) == mean.view(3, 1, 1)).all(1).sum((1, 2))
     assert (blanked.min(), blanked.max()) == (4, 16)
+
+
+@pytest.mark.parametrize("threshold", ["THREADED_PIXELS", "FORKED_IMAGES"])
+def test_decoding_in_parallel_gives_the_same_pixels_and_names_a_bad_file(threshold, monkeypatch):
+    root = write_classes("photos", each=100)
+    expected = ImageDataModule(root=root).source.load()["train"].pixels
+    monkeypatch.setattr(f"lightning_autonet.data.decode.{threshold}", 1)
+    assert torch.equal(ImageDataModule(root=root).source.load()["train"].pixels, expected)
+    (root / "dog" / "98.png").write_text("no image")
+    with pytest.raises(InputError, match=r"Cannot read the image .*98\.png"):
+        ImageDataModule(root=root).setup()

@@ -83,9 +83,9 @@ def test_fine_tuning_keeps_graphs_and_weights_and_replaces_the_head_for_other_cl
 
 
 def test_a_randwire_is_a_backbone_for_matching():
-    features = autonet.build_randwire(regime="compact", channels=16, nodes=5, image_size=8, num_classes=0)
+    features = autonet.build_randwire(regime="compact", channels=16, nodes=5, image_size=12, num_classes=0)
     model, fitted = autonet.MatchingNetwork(features, lr=0.01), trainer()
-    data = autonet.EpisodicDataModule("digits", n_way=2, n_shot=5, train_way=6, val_episodes=50)
+    data = autonet.EpisodicDataModule("glyphs", image_size=12, n_way=5, train_way=16, train_query=1, train_episodes=150)
     [untrained] = fitted.validate(model, data, verbose=False)
     fitted.fit(model, data)
     assert fitted.callback_metrics["val/accuracy"] > max(0.7, untrained["val/accuracy"])
