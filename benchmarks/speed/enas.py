@@ -30,7 +30,7 @@ def _mean_macs(run_a_child: Callable[[], object]) -> int:
 
 
 def _children(space: autonet.SearchSpace) -> Iterator[Any]:
-    """Children differ in cost, so every turn of either side runs these, in place of those that its controller drew."""
+    """Children differ in cost, so every turn of ours and of an oracle runs these, not those that were drawn."""
     rng = random.Random(0)
     return cycle([space.random_choices(rng) for _ in range(2 * STEPS)])
 
@@ -47,9 +47,11 @@ def _search(space: autonet.SearchSpace, spec: autonet.DataSpec) -> tuple[autonet
         optimizer="nesterov",
         **sizes,
     )
-    children, child = _children(space), search.child
-    search.child = lambda choices: child(next(children))  # type: ignore[method-assign]
-    return search, _mean_macs(lambda: search.child({})(spec.example()))
+    if not isinstance(space, autonet.MicroSpace):  # NNI cannot run our children, so there both sides draw their own
+        children, child = _children(space), search.child
+        search.child = lambda choices: child(next(children))  # type: ignore[method-assign]
+    rng = random.Random(0)
+    return search, _mean_macs(lambda: search.child(space.random_choices(rng))(spec.example()))
 
 
 def _image_sizes(large: bool) -> tuple[int, int]:
@@ -87,7 +89,7 @@ def micro(large: bool) -> Work:
 
 
 def nni_micro(large: bool) -> Work:
-    """Its cells are not the authors', so it gets the greatest width with no more multiply-adds than ours."""
+    """Its cells are not the authors', so it gets the width whose multiply-adds are nearest to ours."""
     os.environ["NNI_CONFIG_DIR"] = tempfile.mkdtemp()
     import nni.nas.evaluator.pytorch as evaluators
     from nni.nas.hub.pytorch import ENAS as Space
@@ -104,7 +106,9 @@ def nni_micro(large: bool) -> Work:
 
     space, (batch, side) = _micro_space(large), _image_sizes(large)
     our_macs = _image_search(space, large)[1]
-    module, macs = next(pair for pair in map(prepared, range(space.channels, 2, -1)) if pair[1] <= our_macs)
+    module, macs = min(
+        map(prepared, range(space.channels // 2, space.channels + 1)), key=lambda p: abs(p[1] - our_macs)
+    )
     loaders = _loaders(large)
 
     def run() -> None:

@@ -1,6 +1,7 @@
 """Embedding each example once, however many episodes it appears in."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,17 @@ class FeatureCache:
         self.features: dict[str, Tensor] = {}
 
     def gather(self, episodes: Episodes, support_view: str, query_view: str) -> tuple[Tensor, Tensor]:
+        support, queries = self._embedded(episodes)
+        return F.embedding(support, self.features[support_view]), F.embedding(queries, self.features[query_view])
+
+    def nearest(self, episodes: Episodes, view: str) -> Tensor:
+        """Each query's place of greatest dot product in its support set. Wide features are gathered by the episode."""
+        pairs = zip(*self._embedded(episodes), strict=True)
+        rows = partial(self.features[view].index_select, 0)
+        return torch.stack([rows(queries) @ rows(support).T for support, queries in pairs]).argmax(2)
+
+    def _embedded(self, episodes: Episodes) -> tuple[Tensor, Tensor]:
+        """The indices of the support sets and of the queries, once all have their features."""
         wanted = torch.cat([episodes.support, episodes.queries], dim=1)
         missing = wanted[~self.known[wanted]].unique()
         for chunk in missing.split(CHUNK) if len(missing) else ():
@@ -31,10 +43,7 @@ class FeatureCache:
                     self.features[name] = features.new_empty(len(self.pool), features.shape[1])
                 self.features[name][chunk] = features
         self.known[missing] = True
-        return (
-            F.embedding(episodes.support.to(self.device), self.features[support_view]),
-            F.embedding(episodes.queries.to(self.device), self.features[query_view]),
-        )
+        return episodes.support.to(self.device), episodes.queries.to(self.device)
 
 
 def raw_pixels(images: Tensor) -> Tensor:

@@ -175,8 +175,7 @@ class MatchingNetwork(AutonetModule):
         if isinstance(batch, Episodes):
             suffixes = [""] * batch.is_main_setting + [f"/{batch.setting}"]
             if not self.spec.text:
-                support, queries = self._cache(batch).gather(batch, "pixels", "pixels")
-                guesses["pixel_accuracy"] = support_labels.gather(1, (queries @ support.mT).argmax(2))
+                guesses["pixel_accuracy"] = support_labels.gather(1, self._cache(batch).nearest(batch, "pixels"))
         for name, guessed in guesses.items():
             for suffix in suffixes:
                 self.tally(f"test/{name}{suffix}", _accuracies(guessed, query_labels))
