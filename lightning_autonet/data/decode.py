@@ -127,18 +127,18 @@ class Pictures:
         first = self[torch.arange(1)]
         pixels = torch.empty(self.shape, dtype=first.dtype, memory_format=torch.channels_last)
         parts = np.array_split(np.arange(len(pixels)), math.ceil(len(pixels) / 64))
-        for rows, part in zip(
-            parts, self._decode(parts, parallel, math.prod(file_size) > THREADED_PIXELS), strict=True
-        ):
+        for rows, part in zip(parts, self._decode(parts, parallel, file_size), strict=True):
             pixels.numpy()[rows] = part.numpy()  # torch's copy would leave its threads spinning on the decoders' cores
         return pixels
 
-    def _decode(self, parts: Sequence[Any], parallel: bool, large: bool) -> Iterator[Tensor]:
-        if parallel and large:
+    def _decode(self, parts: Sequence[Any], parallel: bool, file_size: tuple[int, int]) -> Iterator[Tensor]:
+        if parallel and math.prod(file_size) > THREADED_PIXELS:
             with ThreadPoolExecutor(DECODERS) as threads:
                 yield from threads.map(self.__getitem__, parts)
         elif parallel and len(self.keys) >= FORKED_IMAGES and _can_fork():
-            yield from DataLoader(self, None, sampler=parts, num_workers=DECODERS, generator=torch.Generator())  # type: ignore[arg-type]
+            # With its own context and generator, it neither fixes the start method nor draws from the global stream.
+            apart: dict[str, Any] = {"multiprocessing_context": "fork", "generator": torch.Generator()}
+            yield from DataLoader(self, None, sampler=parts, num_workers=DECODERS, **apart)  # type: ignore[arg-type]
         else:
             yield from map(self.__getitem__, parts)
 
