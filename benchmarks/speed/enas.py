@@ -26,6 +26,7 @@ PASSES = 4  # forward passes' worth for each step: three for the weights and one
 
 @torch.no_grad()
 def _mean_macs(run_a_child: Callable[[], object]) -> int:
+    # Whole rounds of `_children`, so that our side then starts at the same child as the oracle.
     return round(fmean(macs_of(run_a_child) for _ in range(6 * STEPS)))
 
 
