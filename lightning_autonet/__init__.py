@@ -1,11 +1,15 @@
 """ENAS, RandWire and Matching Networks as PyTorch Lightning modules."""
 
 from lightning_autonet.core.errors import InputError
+from lightning_autonet.core.method import Method
+from lightning_autonet.core.module import AutonetModule
+from lightning_autonet.core.preprocessing import Preprocessing
 from lightning_autonet.core.spec import DataSpec, Normalize
-from lightning_autonet.data.augment import Augmentation
-from lightning_autonet.data.episodic import EpisodicDataModule
-from lightning_autonet.data.images import ImageDataModule
-from lightning_autonet.data.text import TextDataModule
+from lightning_autonet.core.supervised import SupervisedModule
+from lightning_autonet.data.transforms.augmentation import Augmentation
+from lightning_autonet.data.episodic_datamodule import EpisodicDataModule
+from lightning_autonet.data.image_datamodule import ImageDataModule
+from lightning_autonet.data.text_datamodule import TextDataModule
 from lightning_autonet.deploy.classify import classify
 from lightning_autonet.deploy.export import export
 from lightning_autonet.enas.architecture import Architecture
@@ -37,6 +41,10 @@ __all__ = [
     "ImageDataModule",
     "InputError",
     "Link",
+    "Method",
+    "AutonetModule",
+    "Preprocessing",
+    "SupervisedModule",
     "MacroSpace",
     "MatchingNetwork",
     "MicroSpace",

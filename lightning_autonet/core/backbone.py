@@ -9,7 +9,7 @@ from lightning_autonet.core.spec import DataSpec
 
 
 class Backbone(ABC):
-    """A recipe for a feature extractor. Unlike an ``nn.Module``, it fits in YAML and takes its sizes from the data."""
+    """The description of a feature extractor. Unlike an ``nn.Module``, it fits in YAML and takes its sizes from the data."""
 
     @abstractmethod
     def build(self, spec: DataSpec) -> nn.Module:
@@ -18,7 +18,3 @@ class Backbone(ABC):
     def self_contained(self) -> Self:
         """The same backbone in plain values that depend on no file and no random draw, for a checkpoint to hold."""
         return self
-
-
-def built_in_backbones() -> list[type[Backbone]]:
-    return [cls for cls in Backbone.__subclasses__() if cls.__module__.startswith("lightning_autonet.")]

@@ -2,35 +2,27 @@
 
 from itertools import pairwise
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_autonet.core.kernels import (
-    AveragePool,
-    BatchNorm,
-    Conv,
-    Depthwise,
-    MaxPool,
-    convolve_and_normalize_patches,
-    folded,
-    on_fast_route,
-)
+from lightning_autonet.core.kernels import folded, is_unobserved
 
 
-def conv(in_channels: int, channels: int, kernel: int = 1, stride: int = 1, bias: bool = False) -> Conv:
+def conv(in_channels: int, channels: int, kernel: int = 1, stride: int = 1, bias: bool = False) -> nn.Conv2d:
     """A convolution, He-initialised, whose output side is the input's over ``stride``, rounded up."""
-    layer = Conv(in_channels, channels, kernel, stride, (kernel - 1) // 2, bias=bias)
+    layer = nn.Conv2d(in_channels, channels, kernel, stride, (kernel - 1) // 2, bias=bias)
     nn.init.kaiming_normal_(layer.weight)
     return layer
 
 
 def depthwise(channels: int, kernel: int, stride: int = 1) -> nn.Conv2d:
-    layer = Depthwise(channels, channels, kernel, stride, kernel // 2, groups=channels, bias=False)
+    layer = nn.Conv2d(channels, channels, kernel, stride, kernel // 2, groups=channels, bias=False)
     nn.init.kaiming_normal_(layer.weight)
     return layer
 
 
 def pool(name: str, stride: int = 1) -> nn.Module:
-    return MaxPool(stride) if name == "max_pool" else AveragePool(stride)
+    return nn.MaxPool2d(3, stride, 1) if name == "max_pool" else nn.AvgPool2d(3, stride, 1, count_include_pad=False)
 
 
 class ConvBN(nn.Module):
@@ -39,16 +31,20 @@ class ConvBN(nn.Module):
     def __init__(self, in_channels: int, channels: int, kernel: int = 1, stride: int = 1, bias: bool = False) -> None:
         super().__init__()
         self.conv = conv(in_channels, channels, kernel, stride, bias)
-        self.is_first_layer = (kernel, stride) == (3, 1) and in_channels <= 3
-        self.bn = BatchNorm(channels)
+        self.bn = nn.BatchNorm2d(channels)
+
+    @property
+    def has_stock_layers(self) -> bool:
+        """A user may have put others in their place, such as SyncBatchNorm."""
+        return type(self.conv) is nn.Conv2d and type(self.bn) is nn.BatchNorm2d
 
     def forward(self, x: Tensor) -> Tensor:
-        bn = self.bn
-        if bn.training or bn.running_mean is None or bn.running_var is None:
-            if self.is_first_layer and isinstance(bn, BatchNorm) and on_fast_route(x, growth=16):  # not SyncBatchNorm
-                return convolve_and_normalize_patches(x, self.conv, bn)
-            return bn(self.conv(x))
-        return self.conv.with_weights(x, *folded(self.conv, bn, bn.running_mean, bn.running_var))
+        conv, bn = self.conv, self.bn
+        if bn.training or not (self.has_stock_layers and is_unobserved(x, conv, bn)):
+            return bn(conv(x))
+        if bn.running_mean is None or bn.running_var is None:
+            return bn(conv(x))
+        return F.conv2d(x, *folded(conv, bn, bn.running_mean, bn.running_var), conv.stride, conv.padding)
 
 
 def relu_conv_bn(

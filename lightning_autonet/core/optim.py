@@ -1,26 +1,30 @@
 """Optimizers and learning-rate schedules, chosen by name."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal, get_args
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal, get_args
 
 import torch
-from torch import nn
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_autonet.core.errors import InputError, require_at_least, require_between
+from lightning_autonet.core.progress import planned_steps, time_share
+
+if TYPE_CHECKING:
+    from lightning_autonet.core.module import AutonetModule
 
 OptimizerName = Literal["adamw", "sgd", "momentum", "nesterov"]
 ScheduleName = Literal["cosine", "restarts", "constant"]
 FIRST_RESTART_EPOCHS = 10
+STEPS_OF_A_TIMED_RUN = 1000  # what its time is divided into, where no other limit is set
 
 
 @dataclass(frozen=True)
-class Recipe:
-    optimizer: OptimizerName
-    lr: float
-    weight_decay: float
+class OptimizerConfig:
+    optimizer: OptimizerName = "adamw"
+    lr: float = 3e-3
+    weight_decay: float = 0.05
     schedule: ScheduleName = "cosine"
     lr_warmup: float = 0.0
     min_lr: float = 0.0
@@ -32,33 +36,45 @@ class Recipe:
         require_at_least(0, lr=self.lr, weight_decay=self.weight_decay, min_lr=self.min_lr)
         require_between(0, 0.9, lr_warmup=self.lr_warmup)
 
-    def build(
-        self, parameters: Iterable[nn.Parameter], total_steps: float, steps_per_epoch: float
-    ) -> tuple[torch.optim.Optimizer, LambdaLR]:
-        """The optimizer, and a scheduler to step after every batch."""
+    def configure(self, module: "AutonetModule") -> OptimizerLRScheduler:
+        """The optimizer of the module's network, and a scheduler to step after every batch."""
+        parameters, trainer = list(module.network.parameters()), module.trainer
+        if not any(parameter.requires_grad for parameter in parameters):
+            raise InputError("Every weight is frozen, so there is nothing to train. Unfreeze some, or only test.")
+        config = replace(self, lr=module.hparams.get("lr", self.lr))  # where Lightning's Tuner leaves its choice
         optimizer: torch.optim.Optimizer
         if self.optimizer == "adamw":
-            optimizer = torch.optim.AdamW(parameters, self.lr, weight_decay=self.weight_decay, foreach=True)
+            optimizer = torch.optim.AdamW(parameters, config.lr, weight_decay=self.weight_decay, foreach=True)
         else:
             optimizer = torch.optim.SGD(
                 parameters,
-                self.lr,
+                config.lr,
                 momentum=0 if self.optimizer == "sgd" else 0.9,
                 nesterov=self.optimizer == "nesterov",
                 weight_decay=self.weight_decay,
                 foreach=True,
             )
-        return optimizer, LambdaLR(optimizer, lambda step: self.factor(step, total_steps, steps_per_epoch))
+        total, per_epoch = planned_steps(trainer), trainer.num_training_batches / trainer.accumulate_grad_batches
+        module.progress.time_share = None if time_share(trainer) is None else 0.0
+        # torch's cosine schedules keep their length in their state, so they can follow neither the clock nor a run
+        # that is resumed with more epochs.
+        scheduler = LambdaLR(optimizer, lambda step: config.factor(step, total, per_epoch, module.progress.time_share))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
-    def factor(self, step: int, total_steps: float, steps_per_epoch: float) -> float:
+    def factor(self, step: float, total_steps: float, steps_per_epoch: float, time_share: float | None = None) -> float:
         """The share of ``lr`` in force at ``step``. A run of unknown length stays at the full rate."""
+        epochs = step / steps_per_epoch
+        if time_share is not None and math.isinf(total_steps):
+            step, total_steps = time_share * STEPS_OF_A_TIMED_RUN, STEPS_OF_A_TIMED_RUN
+        elif time_share is not None:
+            step = max(step, time_share * total_steps)
         warmup_steps = int(self.lr_warmup * total_steps) if math.isfinite(total_steps) else 0
         if step < warmup_steps:
-            return (step + 1) / warmup_steps
+            return min(1.0, (step + 1) / warmup_steps)
         if self.schedule == "constant":
             return 1.0
         if self.schedule == "restarts":  # periods of 10, 20, 40, ... epochs
-            periods = step / steps_per_epoch / FIRST_RESTART_EPOCHS + 1
+            periods = epochs / FIRST_RESTART_EPOCHS + 1
             progress = periods / 2 ** math.floor(math.log2(periods)) - 1
         else:
             progress = min(1.0, (step - warmup_steps) / max(1, total_steps - warmup_steps))

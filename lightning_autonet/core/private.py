@@ -1,15 +1,43 @@
-"""Every reach into Lightning's private attributes, in one place to check when Lightning changes."""
+"""Every reach into the private attributes of Lightning and torch, in one place to check when they change."""
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.tuner.lr_finder import _LRCallback
+from torch import nn
 
 
 def allow_unused_parameters(trainer: Trainer) -> None:
     """Let DDP accept steps that leave parameters out, unless the user has said otherwise."""
     if isinstance(trainer.strategy, DDPStrategy):
         trainer.strategy._ddp_kwargs.setdefault("find_unused_parameters", True)
+
+
+def trainer_of(module: LightningModule) -> Trainer | None:
+    return module._trainer
+
+
+def is_finding_lr(trainer: Trainer) -> bool:
+    return any(isinstance(callback, _LRCallback) for callback in trainer.callbacks)  # type: ignore[attr-defined]
+
+
+def note_as_untouched(network: nn.Module) -> None:
+    network.built_as = _marks(network)  # type: ignore[assignment]
+
+
+def is_untouched(network: nn.Module) -> bool:
+    """Whether, since it was built, nobody has frozen, hooked, replaced or written to any part of it."""
+    return getattr(network, "built_as", None) == _marks(network)
+
+
+def _marks(network: nn.Module) -> tuple[int, ...]:
+    layers, weights = list(network.modules()), list(network.parameters())
+    hooks = sum(len(layer._forward_hooks) + len(layer._forward_pre_hooks) + len(layer._backward_hooks) for layer in layers)
+    writes = sum(0 if weight.is_inference() else weight._version for weight in weights)
+    return len(layers), hooks, writes, sum(weight.numel() for weight in weights if weight.requires_grad)
 
 
 def logged_hyperparameters(module: LightningModule) -> Any:
@@ -21,6 +49,13 @@ def training_loader(trainer: Trainer) -> Any:
     """The loader that ``fit`` was given, before the Trainer has wrapped it; None if there is none."""
     source = trainer.fit_loop._data_source
     return source.dataloader() if source.is_defined() else None
+
+
+def wrap_training_loader(trainer: Trainer, wrap: Callable[[Callable[[], Any]], Any]) -> Any:
+    """Train on what ``wrap`` makes of a function that gives the loader."""
+    source = trainer.fit_loop._data_source
+    source.instance = wrap(copy.copy(source).dataloader)
+    return source.instance
 
 
 def validation_loader(trainer: Trainer) -> Any:

@@ -22,8 +22,12 @@ def fresh_seed() -> int:
 
 
 @contextmanager
-def seeded(*key: int | str) -> Iterator[None]:
-    """Seed torch's global CPU stream inside the block, and put it back afterwards."""
-    with torch.random.fork_rng(devices=[]):
+def seeded(*key: int | str, device: torch.device | None = None) -> Iterator[None]:
+    """Seed torch's global stream for the CPU, and for ``device``, inside the block, and put them back afterwards."""
+    accelerators = [] if device is None or device.type in ("cpu", "meta") else [device]
+    with torch.random.fork_rng(accelerators, device_type=accelerators[0].type if accelerators else "cpu"):
         torch.default_generator.manual_seed(seed_from(*key))
+        for accelerator in accelerators:
+            state = torch.Generator(accelerator).manual_seed(seed_from(*key)).get_state()
+            torch.get_device_module(accelerator).set_rng_state(state, accelerator)
         yield

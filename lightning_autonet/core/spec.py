@@ -1,22 +1,17 @@
 """What a network knows about its data."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from lightning_autonet.core.errors import InputError, require_between
+from lightning_autonet.core.preprocessing import Preprocessing, as_pair
+from lightning_autonet.core.split_record import SplitRecord, UnrecordedSplit, split_from_dict
 
-ImageSize = int | tuple[int, int]
-MAX_SIDE = 4096
 MAX_INPUT_CHANNELS = 1024
 MAX_CLASSES = 1_000_000
-
-
-def as_pair(size: int | Sequence[int]) -> tuple[int, int]:
-    height, width = (size, size) if isinstance(size, int) else size
-    return height, width
 
 
 @dataclass(frozen=True)
@@ -33,19 +28,22 @@ class DataSpec:
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
     text: bool = False
-    # How the data framed its pictures, for framing new ones alike. The network may be laid out for another size.
-    shown_size: tuple[int, int] | None = None
-    shown_share: float = 1.0  # of the side that a centred crop keeps
+    class_counts: tuple[int, ...] = ()  # of the training images
+    preprocessing: Preprocessing | None = Preprocessing()  # None where the user's own is unknown
+    split: SplitRecord | UnrecordedSplit | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "image_size", as_pair(self.image_size))
-        object.__setattr__(self, "shown_size", self.shown_size and as_pair(self.shown_size))
-        for field in ("names", "mean", "std"):  # JSON brings lists
-            object.__setattr__(self, field, tuple(getattr(self, field)))
+        for name in ("names", "mean", "std", "class_counts"):  # JSON brings lists
+            object.__setattr__(self, name, tuple(getattr(self, name)))
         require_between(0, MAX_CLASSES, num_classes=self.num_classes)
         require_between(1, MAX_INPUT_CHANNELS, in_channels=self.in_channels)
-        for side in self.image_size:
-            require_between(1, MAX_SIDE, image_size=side)
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> Self:
+        """The inverse of ``dataclasses.asdict``."""
+        preprocessing = saved["preprocessing"] and Preprocessing(**saved["preprocessing"])
+        return cls(**saved | {"preprocessing": preprocessing, "split": split_from_dict(saved["split"])})
 
     @property
     def shape(self) -> tuple[int, int, tuple[int, int]]:
@@ -76,16 +74,19 @@ class Normalize(nn.Module):
 
     def __init__(self, spec: DataSpec) -> None:
         super().__init__()
+        self.channels = spec.in_channels
         self.register_buffer("mean", torch.tensor(spec.mean or [0.0] * spec.in_channels).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(spec.std or [1.0] * spec.in_channels).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        channels = len(self.mean)
-        if images.ndim != 4 or images.shape[1] not in (1, channels):
-            raise InputError(
-                f"The network takes images shaped [batch, {channels}, height, width], but got {list(images.shape)}. "
-                "Convert the images, or build the network with another in_channels."
-            )
-        if not images.is_floating_point():
-            images = images / 255
-        return ((images - self.mean) / self.std).to(memory_format=torch.channels_last)
+        return ((as_floats(images, self.channels) - self.mean) / self.std).to(memory_format=torch.channels_last)
+
+
+@torch.fx.wrap  # a traced graph calls it, since it branches on its input
+def as_floats(images: Tensor, channels: int) -> Tensor:
+    if images.ndim != 4 or images.shape[1] not in (1, channels):
+        raise InputError(
+            f"The network takes images shaped [batch, {channels}, height, width], but got {list(images.shape)}. "
+            "Convert the images, or build the network with another in_channels."
+        )
+    return images if images.is_floating_point() else images / 255

@@ -1,34 +1,60 @@
-"""Training one fixed network."""
+"""Training one network on labelled images, or on running text."""
 
 from typing import Any
 
 from torch import Tensor
 
+from lightning_autonet.core.metrics import loader_postfix
 from lightning_autonet.core.module import AutonetModule
-from lightning_autonet.core.tasks import Task
+from lightning_autonet.core.optim import OptimizerConfig
+from lightning_autonet.core.progress import log_loss, step_randomness
+from lightning_autonet.core.sizing import Stated
+from lightning_autonet.core.tasks import Classification, Network, Outputs, Task
 
 
 class SupervisedModule(AutonetModule):
-    task: Task
+    """A subclass needs only a ``kind`` and ``build_network``. By default it classifies images."""
+
+    def __init__(
+        self,
+        optimizer: OptimizerConfig = OptimizerConfig(),
+        stated: Stated = Stated(),
+        task: Task | None = None,
+        compile: bool = False,
+    ) -> None:
+        super().__init__(optimizer, stated)
+        self.task, self.compiles = task or Classification(), compile
+        self.monitor = (f"val/{self.task.monitored}", self.task.mode)
 
     def forward(self, *inputs: Tensor | None) -> Any:
         return self.network(*inputs)
 
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self.task.prepare(self.spec, self.device)
+        if self.compiles:
+            self.network.compile()  # in place, so that the names in a checkpoint stay the same
+
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        loss = self.task.loss(self, batch)
-        self.log_loss(loss)
+        with step_randomness(self):
+            loss = self.task.loss(self, batch)
+        log_loss(self, loss)
         return loss
 
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self._evaluate("val", batch)
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Outputs:
+        return self.evaluate(self, batch, "val/", dataloader_idx)
 
-    def test_step(self, batch: Any, batch_idx: int) -> None:
-        self._evaluate("test", batch)
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Outputs:
+        return self.evaluate(self, batch, "test/", dataloader_idx)
 
-    def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """Class probabilities for images; the likeliest next tokens for text."""
         return self.task.predict(self, batch)
 
-    def _evaluate(self, split: str, batch: Any) -> None:
-        for name, values in self.task.scores(self, batch, split).items():
-            self.tally(f"{split}/{name}", values)
+    def evaluate(self, network: Network, batch: Any, prefix: str, dataloader_idx: int) -> Outputs:
+        outputs = self.task.outputs(network, batch, prefix)
+        self.evaluation.update(
+            lambda: self.task.metrics(self.spec, in_full=prefix == "test/") | dict(self.metrics.items()),
+            *(prefix, loader_postfix(dataloader_idx), outputs["logits"], outputs["labels"]),
+        )
+        return outputs

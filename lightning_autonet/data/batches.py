@@ -11,7 +11,10 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from lightning_autonet.core import private
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.seeding import fresh_seed
+from lightning_autonet.core.sizing import data_request, mismatch_of_kind
 from lightning_autonet.core.spec import DataSpec
+
+SPLITS = ("train", "val", "test")
 
 
 def rank_and_world_size() -> tuple[int, int]:
@@ -57,9 +60,9 @@ class _Shard(DistributedSampler):
 class _Stream(_Shard):
     """An epoch's worth of an endless stream of batches, from where training stands."""
 
-    def __init__(self, count: int, data: "BatchedDataModule") -> None:
+    def __init__(self, count: int, datamodule: "BatchedDataModule") -> None:
         super().__init__(count)
-        self.data = data
+        self.datamodule = datamodule
         self.served = 0  # the position when no Trainer counts for us
 
     def __len__(self) -> int:
@@ -67,8 +70,8 @@ class _Stream(_Shard):
 
     def __iter__(self) -> Iterator[int]:
         rank, world_size = rank_and_world_size()
-        trainer = self.data.trainer
-        start = self.data.batches_done if trainer and trainer.datamodule is self.data else self.served  # type: ignore[attr-defined]
+        data, trainer = self.datamodule, self.datamodule.trainer
+        start = data.batches_done if trainer and trainer.datamodule is data else self.served  # type: ignore[attr-defined]
         for step in range(start, start + len(self)):
             self.served = step + 1
             yield step * world_size + rank
@@ -77,29 +80,55 @@ class _Stream(_Shard):
 class BatchedDataModule(LightningDataModule):
     """A DataModule whose whole training state is a seed and a count of batches."""
 
+    is_text = False
+
     def __init__(self) -> None:
         super().__init__()
         self.order_seed = fresh_seed()
         self._resumed_at = 0
         self._spec: DataSpec | None = None
+        self._loaded_for: tuple[Any, str] = (None, "fit")  # a model's split, and a stage
 
-    def load(self) -> DataSpec:
-        """Read the data, and describe it."""
+    def load(self, model: DataSpec | None, stage: str) -> DataSpec:
+        """Read and split the data, and describe it. ``model`` is what a trained model knows of its own data."""
         raise NotImplementedError
+
+    def prepare_for(self, model: DataSpec | None, stage: str) -> DataSpec:
+        """Make the data suit a trained ``model``, or a new one. It is read again only if it has to be.
+
+        ``stage`` is "fit", "finetune", "validate" or "test".
+        """
+        if model is not None and model.text != self.is_text:
+            raise mismatch_of_kind(model.text)
+        wanted = (model and (model.split, model.preprocessing, model.names), stage)
+        if self._spec is None or not (wanted == self._loaded_for or self._was_divided_for(model)):
+            self._spec, self._loaded_for = self.load(model, stage), wanted
+        return self._spec
+
+    def _was_divided_for(self, model: DataSpec | None) -> bool:
+        assert self._spec is not None
+        is_for_training = self._loaded_for[1] in ("fit", "finetune")
+        return is_for_training and (model is None or (model.split, model.names) == (self._spec.split, self._spec.names))
+
+    def ensure_loaded(self) -> DataSpec:
+        return self._spec or self.prepare_for(None, "fit")
 
     @property
     def spec(self) -> DataSpec:
         """The classes, sizes and normalisation. Asking for them reads the data, once."""
-        self.setup()
-        assert self._spec is not None
-        return self._spec
+        return self.ensure_loaded()
+
+    def test_facts(self) -> dict[str, float]:
+        """What a reader of a test's scores should know about its data."""
+        return {}
 
     def prepare_data(self) -> None:
         self.setup()  # Lightning calls this on one process per node while the others wait, so downloads do not race
 
     def setup(self, stage: str | None = None) -> None:
-        if self._spec is None:
-            self._spec = self.load()
+        if self.trainer is not None and self.trainer.state.status == "running":
+            self.prepare_for(*data_request(self.trainer.lightning_module, self.trainer.state.fn))
+        self.ensure_loaded()
         if stage == "fit":
             self._resumed_at = 0
             if self.trainer is not None:  # ranks that were seeded apart must still shuffle alike
@@ -124,7 +153,7 @@ class BatchedDataModule(LightningDataModule):
         return _loader(batches, _Shard(len(batches)), workers)
 
 
-def _unchanged(batch: Any) -> Any:
+def unchanged(batch: Any) -> Any:
     return batch
 
 
@@ -133,7 +162,7 @@ def _loader(batches: Batches, sampler: _Shard, workers: int) -> DataLoader:
         batches,
         batch_size=None,
         sampler=sampler,
-        collate_fn=_unchanged,
+        collate_fn=unchanged,
         num_workers=workers,
         persistent_workers=workers > 0,
         generator=torch.Generator(),  # or else each pass would draw from the global stream

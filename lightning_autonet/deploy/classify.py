@@ -12,9 +12,8 @@ import torch
 
 from lightning_autonet.core.errors import InputError, require_at_least
 from lightning_autonet.core.module import AutonetModule
-from lightning_autonet.data.decode import DECODERS, Framing
-from lightning_autonet.data.folders import files_under
-from lightning_autonet.deploy.classifier import Classifier, Support
+from lightning_autonet.data.transforms.preprocessor import Preprocessor as Framing
+from lightning_autonet.deploy.inference import Classifier, Support
 
 
 class Prediction(NamedTuple):

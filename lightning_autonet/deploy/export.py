@@ -7,7 +7,7 @@ import torch
 from lightning_autonet.core.errors import InputError, needing_extra
 from lightning_autonet.core.files import replacing, write_json
 from lightning_autonet.core.module import AutonetModule
-from lightning_autonet.deploy.classifier import Classifier, Support
+from lightning_autonet.deploy.inference import Classifier, Support
 
 MAX_BATCH = 65_535  # some kernels change above it, which torch.export will not leave open
 

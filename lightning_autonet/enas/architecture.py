@@ -3,16 +3,22 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from lightning_autonet.core.drawing import as_svg
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.files import read_json, write_json
-from lightning_autonet.core.spec import DataSpec, ImageSize, as_pair
+from lightning_autonet.core.preprocessing import ImageSize, as_pair
+from lightning_autonet.core.spec import DataSpec
 from lightning_autonet.enas.decisions import Choices, Skips
+from lightning_autonet.enas.diagrams import draw_choices
 from lightning_autonet.enas.published import published
 from lightning_autonet.enas.spaces import BUILT_IN, SearchSpace
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FORMAT = 1
 _ENTRIES = {"format": int, "space": str, "found_at": dict, "build_with": dict, "data": dict, "choices": dict}
@@ -128,7 +134,7 @@ class Architecture:
         return cls(space.with_settings(**saved["found_at"]), saved["choices"], spec, saved["build_with"])
 
     def save(self, path: str | Path) -> None:
-        write_json(Path(path), self.to_dict())
+        write_json(Path(path).expanduser(), self.to_dict())
 
     @classmethod
     def load(cls, source: str | Path, space: SearchSpace | None = None) -> "Architecture":
@@ -143,6 +149,12 @@ class Architecture:
             return cls.from_dict(saved, space)
         except InputError as error:
             raise InputError(f"Cannot use the architecture {path}. {error}") from error
+
+    def figure(self) -> "Figure":
+        return draw_choices(self._space, self._choices)
+
+    def _repr_svg_(self) -> str:
+        return as_svg(self.figure())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Architecture) and self.to_dict() == other.to_dict()

@@ -1,30 +1,57 @@
-"""The running mean of a network's weights, as in averaged SGD."""
+"""Averaging the weights of the last part of training, as in averaged SGD."""
 
-from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
+from torch import nn
 
 
-@dataclass
-class WeightAverage:
-    """The network holds either the training weights or their mean; ``other`` holds the rest."""
+class LateWeightAveraging(WeightAveraging):
+    """Lightning's, which averages batch statistics too, held back until ``start`` of the training is done.
 
-    count: int = 0
-    network_holds_average: bool = False
-    other: list[Tensor] = field(default_factory=list)
+    Until then its average would be the initial weights, and it would validate and save those.
+    """
 
-    @torch.no_grad()
-    def add(self, network: nn.Module) -> None:
-        self.count += 1
-        weights = list(network.parameters())
-        means = self.other or weights
-        self.other = [mean.to(weight).lerp(weight, 1 / self.count) for mean, weight in zip(means, weights, strict=True)]
+    def __init__(self, start: float) -> None:
+        super().__init__(use_buffers=True)
+        self.start, self.has_started = start, False
 
-    @torch.no_grad()
-    def swap(self, network: nn.Module, to_average: bool) -> None:
-        if self.count and self.network_holds_average != to_average:
-            held = [weight.clone() for weight in network.parameters()]
-            for weight, replacement in zip(network.parameters(), self.other, strict=True):
-                weight.copy_(replacement)
-            self.other, self.network_holds_average = held, to_average
+    def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
+        return self.has_started and step_idx is not None
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *step: Any) -> None:  # type: ignore[override]
+        has_stepped = (step[2] + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
+        self.has_started |= has_stepped and pl_module.progress.share > self.start
+        super().on_train_batch_end(trainer, pl_module, *step)
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.has_started:
+            super().on_validation_epoch_start(trainer, pl_module)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.has_started:
+            super().on_validation_epoch_end(trainer, pl_module)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.has_started:
+            super().on_train_end(trainer, pl_module)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self.has_started:
+            super().on_save_checkpoint(trainer, pl_module, checkpoint)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self.has_started = trainer.state.fn == "fit" and "averaging_state" in checkpoint
+        if self.has_started:
+            super().on_load_checkpoint(trainer, pl_module, checkpoint)
+
+
+def upgrade_average(checkpoint: dict[str, Any], average: dict[str, Any], network: nn.Module) -> None:
+    """Format 1 kept either the training weights or their mean in the network, and listed the others."""
+    held = checkpoint["state_dict"]
+    other = held | {f"network.{name}": w for (name, _), w in zip(network.named_parameters(), average["other"], strict=True)}
+    mean, current = (held, other) if average["network_holds_average"] else (other, held)
+    count = torch.tensor(average["count"])
+    checkpoint.update(state_dict=mean, current_model_state=current, averaging_state={"n_averaged": count})

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from lightning_autonet.core.errors import InputError, require_at_least, require_between
 from lightning_autonet.enas.decisions import Anchor, Choice, Choices, Decision, Link, Skips, Step
 
+MAX_SAMPLES = 100_000
+
 
 @dataclass(frozen=True)
 class ControllerSettings:
@@ -54,8 +56,8 @@ class ControllerSettings:
     def __post_init__(self) -> None:
         if self.advantage not in ("standardized", "moving"):
             raise InputError(f"Unknown advantage {self.advantage!r}. Choose standardized or moving.")
-        require_at_least(1, hidden_size=self.hidden_size)
-        require_at_least(2 if self.advantage == "standardized" else 1, samples=self.samples)
+        require_between(1, 4096, hidden_size=self.hidden_size)
+        require_between(2 if self.advantage == "standardized" else 1, MAX_SAMPLES, samples=self.samples)
         require_at_least(1e-6, temperature=self.temperature)
         require_at_least(0, lr=self.lr, bias_lr=self.bias_lr)
         require_between(0, 0.9999, baseline_decay=self.baseline_decay, beta1=self.beta1)
@@ -184,6 +186,17 @@ class Controller(nn.Module):
             advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
         regularizer = settings.skip_weight * samples.skip_kl - settings.entropy_weight * samples.entropy
         return (regularizer - advantages * samples.log_prob).mean()
+
+    def descend(self, loss: Tensor, optimizer: torch.optim.Optimizer, mean_over_ranks: Callable[[Tensor], Any]) -> None:
+        """One update. The gradients bypass ``backward``, in which DDP would wait for those of the shared weights."""
+        if not (weights := [weight for weight in self.parameters() if weight.requires_grad]):
+            return
+        gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+        means = mean_over_ranks(nn.utils.parameters_to_vector(gradient.contiguous() for gradient in gradients))
+        for weight, mean in zip(weights, means.split([weight.numel() for weight in weights]), strict=True):
+            weight.grad = mean.view_as(weight)
+        optimizer.step()
+        optimizer.zero_grad()
 
     def optimizer(self) -> torch.optim.Optimizer:
         settings = self.settings

@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from lightning_autonet.enas.decisions import Choices
 
+MAX_CANDIDATES = 100_000
 Item = TypeVar("Item")
 
 

@@ -13,8 +13,8 @@ from lightning_autonet.data.batches import Batches
 
 
 def held_out_batches(loader: Any) -> Batches:
-    if isinstance(loader, list | tuple) and len(loader) == 1 and isinstance(loader[0], DataLoader):
-        [loader] = loader
+    if isinstance(loader, list | tuple) and loader and isinstance(loader[0], DataLoader):
+        loader = loader[0]
     if isinstance(loader, DataLoader) and isinstance(loader.dataset, Batches):
         return loader.dataset
     if isinstance(loader, DataLoader) and loader.batch_size and not isinstance(loader.dataset, IterableDataset):
@@ -27,7 +27,8 @@ def held_out_batches(loader: Any) -> Batches:
         kept = list(loader or [])
         batches = Batches(kept.__getitem__, len(kept))
     if not len(batches):
-        raise InputError("ENAS takes its rewards from validation data, but there is none. Give it a validation split.")
+        raise InputError("ENAS takes its rewards from validation data, but there is none. Give it a validation split; "
+            "if its groups are too few for one, set group_by to none.")
     return batches
 
 

@@ -4,30 +4,35 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lightning import Callback
 from torch import Tensor, nn
 
-from lightning_autonet.core.checkpoints import KEY
+from lightning_autonet.core import private
+from lightning_autonet.core.checkpoints import KEY, keep_arguments
 from lightning_autonet.core.errors import require_between
-from lightning_autonet.core.optim import OptimizerName, Recipe, ScheduleName
-from lightning_autonet.core.spec import DataSpec, ImageSize
-from lightning_autonet.core.supervised import SupervisedModule
-from lightning_autonet.core.tasks import Classification
+from lightning_autonet.core.optim import OptimizerConfig, OptimizerName, ScheduleName
+from lightning_autonet.core.preprocessing import ImageSize, Preprocessing
+from lightning_autonet.core.sizing import Stated
+from lightning_autonet.core.spec import DataSpec
+from lightning_autonet.core.tasks import Classification, ClassWeight
 from lightning_autonet.enas.architecture import Architecture
-from lightning_autonet.enas.averaging import WeightAverage
+from lightning_autonet.enas.averaging import LateWeightAveraging, upgrade_average
 from lightning_autonet.enas.base import ENASModule
-from lightning_autonet.enas.spaces import SearchSpace
+from lightning_autonet.enas.spaces import BUILT_IN, MicroSpace, RecurrentSpace, SearchSpace
 
 
-class ENASRetrain(ENASModule, SupervisedModule):
+class ENASRetrain(ENASModule):
     """Trains one architecture from scratch. Its scores, unlike those of the search, are the ones to report.
 
     Args:
         architecture: An Architecture, its file, or "enas-micro", "enas-macro" or "enas-ptb".
-        num_classes: Number of classes. By default from the data.
+        num_classes: Number of classes. By default from the data, or else those that a search found it on.
         vocab_size: The same for text.
         space: A space of your own that the architecture's file comes from.
         build_with: Settings of the space to change, such as channels, dropout or auxiliary.
         label_smoothing: Share of each image's target that is spread over all classes.
+        class_weight: "balanced", which weighs all classes alike in the loss however common they are, or a number
+            for each class, in order or by name.
         auxiliary_weight: Weight of the auxiliary head's loss, if there is such a head.
         average_from: Share of training after which the weights are averaged. Evaluation then uses the average.
         optimizer: The optimizer, by name.
@@ -40,6 +45,8 @@ class ENASRetrain(ENASModule, SupervisedModule):
         compile: Run the network through torch.compile.
         in_channels: Channels of an image. By default from the data.
         image_size: Image side, or (height, width), that the network is laid out for. By default from the data.
+        class_names: With your own loaders, the name of each class, in the order of the labels.
+        preprocessing: With your own loaders, what they do to an image, so that new files can be treated alike.
     """
 
     kind = "ENASRetrain"
@@ -53,6 +60,7 @@ class ENASRetrain(ENASModule, SupervisedModule):
         space: SearchSpace | None = None,
         build_with: dict[str, Any] | None = None,
         label_smoothing: float = 0.0,
+        class_weight: ClassWeight = None,
         auxiliary_weight: float = 0.4,
         average_from: float | None = None,
         optimizer: OptimizerName = "adamw",
@@ -65,55 +73,49 @@ class ENASRetrain(ENASModule, SupervisedModule):
         compile: bool = False,
         in_channels: int | None = None,
         image_size: ImageSize | None = None,
+        class_names: list[str] | None = None,
+        preprocessing: Preprocessing | None = None,
     ) -> None:
+        found_on = architecture.spec.num_classes if isinstance(architecture, Architecture) else 0
         if isinstance(architecture, dict):
             architecture = Architecture.from_dict(architecture, space)
         elif not isinstance(architecture, Architecture):
             architecture = Architecture.load(architecture, space)
-        recipe = Recipe(optimizer, lr, weight_decay, schedule, lr_warmup, min_lr)
         super().__init__(
             architecture.space,
-            "val",
-            recipe,
+            OptimizerConfig(optimizer, lr, weight_decay, schedule, lr_warmup, min_lr),
+            Stated(num_classes or vocab_size, in_channels, image_size, class_names, preprocessing),
+            Classification(label_smoothing, auxiliary_weight, class_weight),
             max_grad_norm,
-            num_classes or vocab_size,
-            in_channels,
-            image_size,
             compile,
         )
-        require_between(0, 1, average_from=average_from, label_smoothing=label_smoothing)
+        require_between(0, 1, average_from=average_from)
         self.save_hyperparameters(ignore=["architecture", "space"])
-        self.add_hyperparameters({"architecture": architecture.to_dict()})  # whole, since its file may go away
+        own_space = {} if type(self.space) in BUILT_IN.values() else {"space": self.space}
+        keep_arguments(self, architecture=architecture.to_dict(), **own_space)  # whole, since its file may go away
 
         self.architecture = architecture.with_settings(**build_with or {})
-        self.spec = replace(replace(architecture.spec, num_classes=0), **self.stated_sizes)
-        if not self.space.text:
-            self.task = Classification(label_smoothing, auxiliary_weight)
+        self.spec = self.stated.applied_to(replace(architecture.spec, num_classes=found_on))
         self.average_from = average_from
-        self.average = WeightAverage()
-        self.build()
 
     def build_network(self, spec: DataSpec) -> nn.Module:
         return self.architecture.network(spec)
 
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if type(self.space) not in (MicroSpace, RecurrentSpace):  # a macro network has reductions that no skip reads
+            private.allow_unused_parameters(self.trainer)
+
+    def configure_callbacks(self) -> list[Callback]:
+        return [] if self.average_from is None else [LateWeightAveraging(self.average_from)]
+
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        self.average.swap(self.network, to_average=False)
-        if self.average_from is not None and self.progress > self.average_from:
-            self.average.add(self.network)
-        if isinstance(progress := getattr(self.network, "progress", None), Tensor):
-            progress.fill_(self.progress)
+        if isinstance(progress := getattr(self.network, "progress", None), Tensor):  # with which drop path grows
+            progress.fill_(self.progress.share)
         return super().training_step(batch, batch_idx)
-
-    def on_validation_start(self) -> None:
-        """The average stays in the network until training goes on, so checkpoints hold what was validated."""
-        self.average.swap(self.network, to_average=True)
-
-    on_test_start = on_predict_start = on_train_end = on_validation_start
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint[KEY]["average"] = vars(self.average)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        self.average = WeightAverage(**checkpoint[KEY]["average"])
+        if (average := checkpoint[KEY].pop("average", {})).get("count"):
+            self.set_extra_state(checkpoint["state_dict"]["_extra_state"])
+            upgrade_average(checkpoint, average, self.network)

@@ -2,35 +2,39 @@
 
 import random
 from collections.abc import Iterable
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
-from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
-from torch.func import replace_all_batch_norm_modules_
 
 from lightning_autonet.core import private
-from lightning_autonet.core.checkpoints import describe, rebuild
+from lightning_autonet.core.checkpoints import KEY, keep_arguments
 from lightning_autonet.core.cost import evaluating
 from lightning_autonet.core.errors import InputError, require_at_least, require_between
-from lightning_autonet.core.optim import OptimizerName, Recipe, ScheduleName
-from lightning_autonet.core.seeding import generator, seed_from
-from lightning_autonet.core.spec import DataSpec, ImageSize
+from lightning_autonet.core.optim import OptimizerConfig, OptimizerName, ScheduleName
+from lightning_autonet.core.preprocessing import ImageSize
+from lightning_autonet.core.progress import log_loss, step_randomness
+from lightning_autonet.core.seeding import generator, seed_from, seeded
+from lightning_autonet.core.sizing import Stated
+from lightning_autonet.core.spec import DataSpec
+from lightning_autonet.core.tasks import Classification, ClassWeight, Outputs
 from lightning_autonet.data.batches import Batches
 from lightning_autonet.enas.architecture import Architecture
 from lightning_autonet.enas.base import ENASModule
 from lightning_autonet.enas.budget import Budget
 from lightning_autonet.enas.controller import Controller, ControllerSettings
 from lightning_autonet.enas.decisions import Choices
-from lightning_autonet.enas.derivation import Candidate, rank
+from lightning_autonet.enas.derivation import MAX_CANDIDATES, Candidate, rank
 from lightning_autonet.enas.heldout import held_out_batches
-from lightning_autonet.enas.spaces import BUILT_IN, MicroSpace, SearchSpace
+from lightning_autonet.enas.spaces import MicroSpace, SearchSpace
+from lightning_autonet.enas.spaces.layers import with_batch_statistics
 
 PERPLEXITY_REWARD = 80.0  # the paper's c in c / perplexity
 CHILDREN_PER_DRAW = 64  # training steps whose children one controller call samples
+TIMED_TURNS = 10  # the least that the controller has in a search that max_time ends
+MAX_CHILDREN_PER_STEP = 1024
 
 
 class ENASSearch(ENASModule):
@@ -51,6 +55,8 @@ class ENASSearch(ENASModule):
         build_with: Settings of the space that differ in retraining, such as more layers.
         max_params: Most parameters that the retrained network may have.
         max_macs: Most multiply-adds, per image or token, that the retrained network may take.
+        class_weight: "balanced", which weighs all classes alike in the loss however common they are, or a number
+            for each class, in order or by name.
         optimizer: The optimizer of the shared weights, by name.
         lr: Their peak learning rate.
         weight_decay: Weight decay, as the optimizer defines it.
@@ -80,6 +86,7 @@ class ENASSearch(ENASModule):
         build_with: dict[str, Any] | None = None,
         max_params: float | None = None,
         max_macs: float | None = None,
+        class_weight: ClassWeight = None,
         optimizer: OptimizerName = "adamw",
         lr: float = 5e-3,
         weight_decay: float = 0.01,
@@ -91,17 +98,22 @@ class ENASSearch(ENASModule):
         image_size: ImageSize | None = None,
     ) -> None:
         space = MicroSpace() if space is None else space
-        recipe = Recipe(optimizer, lr, weight_decay, schedule, lr_warmup, min_lr)
-        super().__init__(space, "search", recipe, max_grad_norm, num_classes or vocab_size, in_channels, image_size)
+        super().__init__(
+            space,
+            OptimizerConfig(optimizer, lr, weight_decay, schedule, lr_warmup, min_lr),
+            Stated(num_classes or vocab_size, in_channels, image_size),
+            Classification(class_weight=class_weight),
+            max_grad_norm,
+        )
         require_at_least(1, controller_updates=controller_updates, controller_every=controller_every)
-        require_at_least(1, children_per_step=children_per_step, candidates=candidates, finalists=finalists)
-        require_at_least(1, max_params=max_params, max_macs=max_macs)
+        require_at_least(1, max_params=max_params, max_macs=max_macs, finalists=finalists)
+        require_between(1, MAX_CHILDREN_PER_STEP, children_per_step=children_per_step)
+        require_between(1, MAX_CANDIDATES, candidates=candidates)
         require_between(0, 1, uniform_warmup=uniform_warmup)
-        plain = {"controller": asdict(controller)} | ({} if self.own_objects else {"space": describe(space)})
-        self.save_hyperparameters(ignore=["space", "controller"])
-        self.add_hyperparameters(plain)
+        self.save_hyperparameters(ignore=["space"])
+        keep_arguments(self, space=space)
 
-        self.automatic_optimization = False
+        self.monitor = (f"search/{self.task.metric}", self.task.mode)
         self.controller = Controller(space.steps(), controller)
         self.controller_updates, self.controller_every = controller_updates, controller_every
         self.uniform_warmup, self.children_per_step = uniform_warmup, children_per_step
@@ -109,25 +121,26 @@ class ENASSearch(ENASModule):
         self.build_with, self.limits = build_with, (max_params, max_macs)
         self.random_architecture(random.Random(0))  # refuses a bad build_with before the search, not after
 
+        # The Trainer sees only the optimizer of the shared weights, so its limits, tuner and callbacks work as usual.
+        self.controller_optimizer = self.controller.optimizer()
         self.history: list[dict[str, float]] = []  # a row for each turn of the controller
         self.ranking: list[Candidate] = []  # from the last derivation
         self._held_out: Batches | None = None
         self._drawn: tuple[tuple[int, int] | None, list[Choices]] = (None, [])
-        self.build()
+        self._timed_turns = 0
 
     def build_network(self, spec: DataSpec) -> nn.Module:
         # Running statistics would mix those of all children, so every child normalises by the batch.
-        return replace_all_batch_norm_modules_(self.space.shared_network(spec))
+        return with_batch_statistics(self.space.shared_network(spec))
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if stage == "fit":
-            self._held_out = held_out_batches(private.validation_loader(self.trainer))
-            self._budget = self.budget()
+        private.allow_unused_parameters(self.trainer)  # a step runs one child
 
-    def configure_optimizers(self) -> OptimizerLRScheduler:
-        optimizer, scheduler = self.recipe.build(self.network.parameters(), *self.planned_steps())
-        return [optimizer, self.controller.optimizer()], [scheduler]
+    def on_fit_start(self) -> None:
+        self._held_out = held_out_batches(private.validation_loader(self.trainer))
+        self._budget, self._timed_turns = self.budget(), 0
+        self.controller_optimizer.load_state_dict(self.controller_optimizer.state_dict())  # which moves it to the device
 
     @property
     def updates_done(self) -> int:
@@ -135,75 +148,78 @@ class ENASSearch(ENASModule):
 
     # The search
 
-    def training_step(self, batch: Any, batch_idx: int) -> None:
-        weight_optimizer, controller_optimizer = self.optimizers()  # type: ignore[attr-defined]
-        self._train_shared_weights(batch, weight_optimizer)
-        its_turn = (self.batches_done + 1) % self.controller_every == 0 if self.controller_every else False
-        if self.progress > self.uniform_warmup and (its_turn or self._last_turn_is_due()):
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        """The shared weights of this step's children. Those of other operations get no gradient, and stay still."""
+        carried, losses = dict(self.task.carried), []
+        with step_randomness(self):
+            for choices in self._children():
+                self.task.carried = dict(carried)  # each child starts from the same recurrent state
+                losses.append(self.task.loss(self.child(choices), batch))
+        loss = torch.stack(losses).mean()
+        log_loss(self, loss, stop_on_nan=not self.may_explode)  # `on_before_optimizer_step` drops a child that blew up
+        return loss
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        """The controller's turn follows the weights' step, before any callback can save a checkpoint."""
+        super().optimizer_step(*args, **kwargs)
+        if self.progress.share > self.uniform_warmup and self._is_controllers_turn():
             updates = range(self.updates_done, self.updates_done + self.controller_updates)
-            rows = [self._train_controller(controller_optimizer, update) for update in updates]
+            rows = [self._train_controller(update) for update in updates]
             means = {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}
             self.history.append({"update": updates.stop, **means})
             curves = {f"search/{name}": means[name] for name in ("reward", "entropy", "baseline")}
             self.log_dict(curves, on_step=False, on_epoch=True, batch_size=1, sync_dist=True)
 
-    def _last_turn_is_due(self) -> bool:
-        """At the end of each epoch; with ``controller_every``, of the run, so that no short run goes without."""
-        return self.progress == 1 if self.controller_every else self.trainer.is_last_batch
-
-    def _train_shared_weights(self, batch: Any, optimizer: Any) -> None:
-        carried, losses = dict(self.task.carried), []
-        for choices in self._children():
-            self.task.carried = dict(carried)  # each child starts from the same recurrent state
-            losses.append(self.task.loss(self.child(choices), batch))
-        loss = torch.stack(losses).mean()
-        self.manual_backward(loss)
-        optimizer.step()  # `on_before_optimizer_step` clips, and drops the gradients of a child that blew up
-        optimizer.zero_grad()  # to None, so that neither momentum nor decay moves operations that were not sampled
-        if scheduler := self.lr_schedulers():
-            scheduler.step()  # type: ignore[union-attr]
-        self.log_loss(loss, stop_on_nan=not self.may_explode)
+    def _is_controllers_turn(self) -> bool:
+        """After each epoch, or every ``controller_every`` batches and at the end. Time may run out before either."""
+        progress, done = self.progress, self.progress.batches + 1
+        timed_turns = int(TIMED_TURNS * progress.share) if progress.share == progress.time_share else 0
+        if timed_turns > self._timed_turns:
+            self._timed_turns = timed_turns
+            return True
+        if self.controller_every is None:
+            return self.trainer.is_last_batch or done == progress.total_batches
+        return done % self.controller_every < self.trainer.accumulate_grad_batches or done == progress.total_batches
 
     def _children(self) -> list[Choices]:
         """This step's children. All ranks draw the same ones, so each operation gets the whole batch's gradient."""
         count = self.children_per_step
-        if self.progress <= self.uniform_warmup:
-            rng = random.Random(seed_from(self.run_seed, "uniform", self.batches_done))
+        if self.progress.share <= self.uniform_warmup:
+            rng = random.Random(seed_from(self.run_seed, "uniform", self.progress.batches))
             return [self.space.random_choices(rng) for _ in range(count)]
-        draw, place = divmod(self.batches_done, CHILDREN_PER_DRAW)
+        draw, place = divmod(self.progress.batches, CHILDREN_PER_DRAW)
         key = (self.updates_done, draw)
         if self._drawn[0] != key:
             with torch.no_grad():
                 self._drawn = key, self.controller(CHILDREN_PER_DRAW * count, generator(self.run_seed, *key)).choices
         return self._drawn[1][place * count : (place + 1) * count]
 
-    def _train_controller(self, optimizer: Any, update: int) -> dict[str, float]:
+    def _train_controller(self, update: int) -> dict[str, float]:
         assert self._held_out is not None
-        settings = self.controller.settings
+        settings, strategy = self.controller.settings, self.trainer.strategy
         stream = generator(self.run_seed, "update", update, self.global_rank)
         samples = self.controller(settings.samples, stream)
         batch_count = 1 if settings.advantage == "standardized" else settings.samples
         numbers = torch.randint(len(self._held_out), (batch_count,), generator=stream).tolist()
-        batches = [self._held_out[number] for number in numbers]
-        with evaluating(self.network):
-            scores = [self._score(choices, [batches[i % batch_count]]) for i, choices in enumerate(samples.choices)]
+        with seeded(self.run_seed, "rewards", update), evaluating(self.network):
+            batches = [self._held_out[number] for number in numbers]
+            with strategy.precision_plugin.forward_context():
+                scores = [self._score(child, [batches[i % batch_count]]) for i, child in enumerate(samples.choices)]
         rewards = torch.stack(scores)
         rewards = PERPLEXITY_REWARD / rewards if self.task.metric == "perplexity" else rewards
         rewards = rewards * rewards.new_tensor([self._budget.discount(choices) for choices in samples.choices])
 
-        self.manual_backward(self.controller.loss(samples, rewards, gather=self.all_gather))
-        optimizer.step()
-        optimizer.zero_grad()
+        loss = self.controller.loss(samples, rewards, gather=self.all_gather)
+        self.controller.descend(loss, self.controller_optimizer, mean_over_ranks=strategy.reduce)
         row = {"reward": rewards.mean(), "entropy": samples.entropy.mean(), "baseline": self.controller.baseline}
         row |= {f"p/{option}": probability for option, probability in samples.option_probabilities.items()}
-        over_ranks = self.trainer.strategy.reduce(torch.stack(list(row.values())).detach())
+        over_ranks = strategy.reduce(torch.stack(list(row.values())).detach())
         return dict(zip(row, over_ranks.tolist(), strict=True))
 
     def _score(self, choices: Choices, batches: Iterable[Any]) -> Tensor:
-        child, metric = self.child(choices), self.task.metric
-        values = [self.task.scores(child, move_data_to_device(batch, self.device))[metric] for batch in batches]
-        mean = torch.cat(values).float().mean()
-        return mean.exp().nan_to_num(nan=torch.finfo().max) if metric == "perplexity" else mean
+        child, task = self.child(choices), self.task
+        values = [task.example_scores(task.outputs(child, move_data_to_device(b, self.device))) for b in batches]
+        return task.score_of(torch.cat(values).mean())
 
     # Children
 
@@ -224,15 +240,11 @@ class ENASSearch(ENASModule):
 
     on_test_start = on_validation_start
 
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self.tally(self.monitor[0], self.task.scores(self.child(self._evaluated), batch, "val")[self.task.metric])
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Outputs:
+        return self.evaluate(self.child(self._evaluated), batch, "search/", dataloader_idx)
 
-    def test_step(self, batch: Any, batch_idx: int) -> None:
-        scores = self.task.scores(self.child(self._evaluated), batch, "test")
-        self.tally(f"search/test_{self.task.metric}", scores[self.task.metric])
-
-    def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
-        return self.task.predict(self, batch)
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Outputs:
+        return self.evaluate(self.child(self._evaluated), batch, "search/test_", dataloader_idx)
 
     # Derivation
 
@@ -282,17 +294,21 @@ class ENASSearch(ENASModule):
 
     # Checkpoints
 
-    def progress_record(self) -> list[dict[str, float]]:
-        return self.history
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"progress": self.history}
 
-    def restore_progress(self, record: list[dict[str, float]]) -> None:
-        self.history, self._drawn = record, (None, [])
+    def set_config(self, config: dict[str, Any]) -> None:
+        super().set_config(config)
+        self.history, self._drawn = config["progress"], (None, [])
 
-    @classmethod
-    def saved_arguments(cls, checkpoint: dict[str, Any], **overrides: Any) -> dict[str, Any]:
-        arguments = super().saved_arguments(checkpoint, **overrides)
-        if isinstance(arguments.get("space"), dict):
-            arguments["space"] = rebuild(arguments["space"], BUILT_IN.values())
-        if isinstance(arguments.get("controller"), dict):
-            arguments["controller"] = ControllerSettings(**arguments["controller"])
-        return arguments
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        if "optimizer_states" in checkpoint:
+            checkpoint[KEY]["controller_optimizer"] = self.controller_optimizer.state_dict()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if len(checkpoint.get("optimizer_states", ())) == 2:  # format 1 gave the Trainer both
+            checkpoint[KEY]["controller_optimizer"] = checkpoint["optimizer_states"].pop()
+        if "controller_optimizer" in checkpoint[KEY]:
+            self.controller_optimizer.load_state_dict(checkpoint[KEY]["controller_optimizer"])

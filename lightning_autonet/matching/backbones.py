@@ -4,8 +4,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_autonet.core import kernels
 from lightning_autonet.core.layers import ConvBN
 from lightning_autonet.core.spec import DataSpec
+
+
+class FirstConvBN(ConvBN):
+    """It makes the largest tensor by far, so on a CPU it pays to take its statistics from the input's patches."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.bn.training and self.has_stock_layers and kernels.is_plain_cpu(x, self.conv, self.bn):
+            if x.shape[1] <= 3 and x.numel() >= kernels.LEAST_ELEMENTS and x.dtype in (torch.float32, torch.float64):
+                return kernels.convolve_and_normalize_patches(x, self.conv, self.bn)
+        return super().forward(x)
+
+
+class Halve(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return halved(x)
+
+
+@torch.fx.wrap
+def halved(x: Tensor) -> Tensor:
+    """2×2 max pooling, unless the image is smaller than the network was laid out for and has no pixel to spare."""
+    return F.max_pool2d(x, 2) if min(x.shape[2:]) > 1 else x
 
 
 class Conv4(nn.ModuleList):
@@ -14,11 +36,11 @@ class Conv4(nn.ModuleList):
     def __init__(self, spec: DataSpec, channels: int = 64) -> None:
         super().__init__()
         for block in range(4):
-            layer = ConvBN(channels if block else spec.in_channels, channels, 3, bias=True)
+            layer = (ConvBN if block else FirstConvBN)(channels if block else spec.in_channels, channels, 3, bias=True)
             layer.conv.reset_parameters()  # torch's default, not He's
             self.append(layer)
             if min(spec.image_size) >> block > 1:
-                self.append(nn.MaxPool2d(2))
+                self.append(Halve())
             if block < 3:
                 self.append(nn.ReLU(inplace=True))  # after pooling it gives the same, on a quarter of the values
         self.to(memory_format=torch.channels_last)

@@ -17,7 +17,10 @@ class SupportContext(nn.Module):
 
 
 class QueryContext(nn.Module):
-    """f(x, S): an LSTM whose input is the query and what it last read from the support set by attention."""
+    """f(x, S): an LSTM whose input is the query and what it last read from the support set by attention.
+
+    nn.LSTMCell would multiply the query and the read by their weights again at every step, which triples the work.
+    """
 
     doubling: Tensor
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_autonet.data.episodes import Episodes, Pool
+from lightning_autonet.data.episodes.sampling import Episodes, Pool
 
 CHUNK = 32
 BASELINE_SIDE = 32

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_autonet.core.seeding import seeded
-from lightning_autonet.data.augment import Augmentation
+from lightning_autonet.data.transforms.augmentation import Augmentation
 from lightning_autonet.matching.network import Matcher, matching_loss
 
 JITTER = Augmentation(shift=0.08, rotate=8, zoom=0.1)

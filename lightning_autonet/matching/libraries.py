@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from torchvision import models
 
 from lightning_autonet.core.errors import InputError, needing_extra
-from lightning_autonet.core.spec import DataSpec, Normalize, as_pair
+from lightning_autonet.core.preprocessing import as_pair
+from lightning_autonet.core.spec import DataSpec, Normalize
 
 
 class LibraryBackbone(nn.Module):
@@ -26,11 +27,14 @@ class LibraryBackbone(nn.Module):
         self.model = model.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
-        images = self.normalize(images)
-        if images.shape[2:] != self.size:
-            shrinks = images.shape[2] > self.size[0]
-            images = F.interpolate(images, self.size, mode="bilinear", antialias=shrinks)
-        return self.model(images)
+        return self.model(resized(self.normalize(images), self.size))
+
+
+@torch.fx.wrap
+def resized(images: Tensor, size: tuple[int, int]) -> Tensor:
+    if images.shape[2:] == size:
+        return images
+    return F.interpolate(images, size, mode="bilinear", antialias=images.shape[2] > size[0])
 
 
 def _timm(name: str, pretrained: bool) -> tuple[nn.Module, DataSpec]:

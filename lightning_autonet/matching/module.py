@@ -7,20 +7,42 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_autonet.core.backbone import Backbone, built_in_backbones
-from lightning_autonet.core.checkpoints import describe, rebuild
+from lightning_autonet.core import sizing
+from lightning_autonet.core.backbone import Backbone
+from lightning_autonet.core.batches import parts_of
+from lightning_autonet.core.checkpoints import keep_arguments
 from lightning_autonet.core.cost import count_macs, count_parameters
 from lightning_autonet.core.errors import InputError, require_at_least
+from lightning_autonet.core.metrics import loader_postfix
 from lightning_autonet.core.module import AutonetModule
-from lightning_autonet.core.optim import OptimizerName, Recipe, ScheduleName
-from lightning_autonet.core.spec import DataSpec, ImageSize, Normalize
-from lightning_autonet.data.blanks import CONTEXT
-from lightning_autonet.data.episodes import Episodes
+from lightning_autonet.core.optim import OptimizerConfig, OptimizerName, ScheduleName
+from lightning_autonet.core.preprocessing import ImageSize, Preprocessing, as_pair
+from lightning_autonet.core.progress import log_loss, step_randomness
+from lightning_autonet.core.seeding import seeded
+from lightning_autonet.core.spec import DataSpec, Normalize
+from lightning_autonet.core.tasks import Outputs
+from lightning_autonet.data.episodes.blanks import CONTEXT
+from lightning_autonet.data.episodes.sampling import Episodes
 from lightning_autonet.matching.backbones import Conv4, WordsAround
 from lightning_autonet.matching.features import FeatureCache, raw_pixels
 from lightning_autonet.matching.finetune import finetuned
 from lightning_autonet.matching.libraries import LibraryBackbone
-from lightning_autonet.matching.network import Matcher, Matching, Similarity, matching_loss, sum_by_class
+from lightning_autonet.matching.metrics import EpisodeAccuracy
+from lightning_autonet.matching.network import (
+    Matcher,
+    MatcherConfig,
+    Similarity,
+    matching_loss,
+    sum_by_class,
+    with_episode_axis,
+)
+
+EPISODE_KEYS = (
+    ("support", "support_images"),
+    ("support_labels",),
+    ("queries", "query", "query_images"),
+    ("query_labels",),
+)
 
 
 class MatchingNetwork(AutonetModule):
@@ -55,10 +77,11 @@ class MatchingNetwork(AutonetModule):
         in_channels: Channels of an image. By default from the data.
         image_size: Image side, or (height, width), that the backbone is laid out for. By default a torchvision or
             timm model's own, to which images are scaled, and otherwise the data's.
+        preprocessing: With your own loaders, what they do to an image, so that new files can be treated alike.
     """
 
     kind = "MatchingNetwork"
-    evaluation_settings = ("nearest", "four_turns", "finetune_steps", "finetune_lr")
+    evaluation_settings = ("nearest", "four_turns", "finetune_steps", "finetune_lr", "preprocessing")
     network: Matcher
     backbone: str | Backbone | nn.Module
 
@@ -87,23 +110,23 @@ class MatchingNetwork(AutonetModule):
         compile: bool = False,
         in_channels: int | None = None,
         image_size: ImageSize | None = None,
+        preprocessing: Preprocessing | None = None,
     ) -> None:
-        recipe = Recipe(optimizer, lr, weight_decay, schedule, lr_warmup)
-        super().__init__(recipe, None, in_channels, image_size, text=backbone == "words", compile=compile)
+        super().__init__(
+            OptimizerConfig(optimizer, lr, weight_decay, schedule, lr_warmup),
+            sizing.Stated(None, in_channels, image_size, None, preprocessing, text=backbone == "words"),
+        )
         require_at_least(0, finetune_steps=finetune_steps, finetune_lr=finetune_lr)
         if pretrained and not _is_from_a_library(backbone):
             raise InputError("Only torchvision and timm backbones are pretrained. Name one, such as resnet18.")
         if (finetune_steps or four_turns) and self.spec.text:
             raise InputError("Words cannot be jittered or turned. Leave out finetune_steps and four_turns.")
-        self.save_hyperparameters(ignore=[] if isinstance(backbone, str) else ["backbone"])
-        if isinstance(backbone, Backbone) and type(backbone) in built_in_backbones():
-            backbone = backbone.self_contained()
-            self.add_hyperparameters({"backbone": describe(backbone)})
-        elif not isinstance(backbone, str):
-            self.own_objects = ["backbone"]
+        backbone = backbone.self_contained() if isinstance(backbone, Backbone) else backbone
+        self.save_hyperparameters(ignore=["backbone"])
+        keep_arguments(self, backbone=backbone)
 
         object.__setattr__(self, "backbone", backbone)  # or else a user's module would be registered twice
-        self.matching = Matching(
+        self.network_config = MatcherConfig(
             similarity,
             scale,
             learn_scale,
@@ -114,31 +137,51 @@ class MatchingNetwork(AutonetModule):
             freeze_backbone,
             four_turns,
         )
-        self.pretrained, self.symmetric = pretrained, symmetric
+        self.pretrained, self.symmetric, self.compiles = pretrained, symmetric, compile
         self.finetune_steps, self.finetune_lr = finetune_steps, finetune_lr
         self.needs_classes = self.spec.text  # the vocabulary
         self._features: FeatureCache | None = None
-        try:
-            self.build()
-        except InputError:
-            if isinstance(backbone, str) or image_size:  # otherwise it may yet suit the sizes of the data
-                raise
-        if _is_from_a_library(backbone):
-            self.spec = replace(self.spec, image_size=self.network.backbone.size)  # type: ignore[arg-type]
+        self._context_size: int | None = None
+        if _is_from_a_library(backbone):  # which has sizes of its own
+            self.stated = replace(self.stated, image_size=self.network.backbone.size)  # type: ignore[arg-type]
+            self.spec = self.stated.applied_to(self.spec)
 
     def build_network(self, spec: DataSpec) -> Matcher:
-        backbone = self.backbone
+        backbone, config, context_size = self.backbone, self.network_config, self._context_size
         if isinstance(backbone, Backbone):
-            return Matcher(backbone.build(DataSpec(0, spec.in_channels, spec.image_size)), spec, self.matching)
+            features = backbone.build(DataSpec(0, spec.in_channels, spec.image_size))
+            return Matcher(features, spec, config, context_size=context_size)
         if backbone in ("conv4", "words"):
             backbone = WordsAround(spec.num_classes, 2 * CONTEXT) if spec.text else Conv4(spec)
         elif isinstance(backbone, str):
-            backbone = LibraryBackbone(backbone, self.pretrained, self.stated_sizes.get("image_size"))
+            size = self.stated.image_size
+            backbone = LibraryBackbone(backbone, self.pretrained, None if size is None else as_pair(size))
         normalizes_itself = any(isinstance(layer, Normalize) for layer in backbone.modules())
-        return Matcher(backbone, spec, self.matching, normalize=not normalizes_itself)
+        return Matcher(backbone, spec, config, not normalizes_itself, context_size)
 
-    def compiled_parts(self) -> list[nn.Module]:
-        return [part for part in (self.network.backbone, self.network.query_backbone) if part is not None]
+    def fit_to_data(self) -> None:
+        """A network that was built before it saw the data gets LSTMs for the features of the data's images."""
+        super().fit_to_data()
+        size = self.spec.preprocessing and self.spec.preprocessing.image_size
+        if size and size != self.spec.image_size and not self.trained and self.network.support_context:
+            count = self.network.feature_count(replace(self.spec, image_size=as_pair(size)))
+            if count != self.network.support_context.lstm.hidden_size:
+                with seeded(self.run_seed, "context"):
+                    self.network.reset_context(count)
+                self._context_size = count
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"structure": {"context_size": self._context_size} if self._context_size else {}}
+
+    def set_config(self, config: dict[str, Any]) -> None:
+        super().set_config(config)
+        self._context_size = config["structure"].get("context_size")
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        for part in (self.network.backbone, self.network.query_backbone):
+            if self.compiles and part is not None:
+                part.compile()  # in place, so that the names in a checkpoint stay the same
 
     def forward(self, support: Tensor, support_labels: Tensor, queries: Tensor) -> Tensor:
         """Log-probabilities of each query's class."""
@@ -152,50 +195,69 @@ class MatchingNetwork(AutonetModule):
 
     def cost(self) -> dict[str, int]:
         """The multiply-adds are those of embedding one example."""
-        macs = count_macs(self.network.backbone, self.spec.example()) * (4 if self.matching.four_turns else 1)
+        macs = count_macs(self.network.backbone, self.spec.example()) * (4 if self.network_config.four_turns else 1)
         return {"parameters": count_parameters(self.network), "macs": macs}
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         support, support_labels, queries, query_labels = _with_episode_axis(batch)
-        features = self.network.embed_episodes(support, queries)
-        loss = matching_loss(self.network.attend(*features), support_labels, query_labels)
-        if self.symmetric:
-            mirrored = self.network.embed_episodes(queries, support) if self._two_encoders else features[::-1]
-            loss = (loss + matching_loss(self.network.attend(*mirrored), query_labels, support_labels)) / 2
-        self.log_loss(loss)
+        with step_randomness(self):
+            features = self.network.embed_episodes(support, queries)
+            loss = matching_loss(self.network.attend(*features), support_labels, query_labels)
+            if self.symmetric:
+                mirrored = self.network.embed_episodes(queries, support) if self._two_encoders else features[::-1]
+                loss = (loss + matching_loss(self.network.attend(*mirrored), query_labels, support_labels)) / 2
+        log_loss(self, loss)
         return loss
 
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self.tally("val/accuracy", _accuracies(self._log_probabilities(batch).argmax(2), _labels(batch)[1]))
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Outputs:
+        outputs = {"logits": self._log_probabilities(batch), "labels": _labels(batch)[1]}
+        self._measure(batch, outputs["logits"].argmax(2), "val/", loader_postfix(dataloader_idx))
+        self._measure_users_own(outputs, "val/", loader_postfix(dataloader_idx))
+        return outputs
 
-    def test_step(self, batch: Any, batch_idx: int) -> None:
-        guesses = {"accuracy": self._log_probabilities(batch, self.finetune_steps > 0).argmax(2)}
-        support_labels, query_labels = _labels(batch)
-        suffixes = [""]
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Outputs:
+        (support_labels, query_labels), loader = _labels(batch), loader_postfix(dataloader_idx)
+        outputs = {"logits": self._log_probabilities(batch, self.finetune_steps > 0), "labels": query_labels}
+        guesses, settings = {"test/": outputs["logits"].argmax(2)}, [""]
         if isinstance(batch, Episodes):
-            suffixes = [""] * batch.is_main_setting + [f"/{batch.setting}"]
+            settings = [""] * batch.is_main_setting + [f"/{batch.setting}"]
             if not self.spec.text:
-                guesses["pixel_accuracy"] = support_labels.gather(1, self._cache(batch).nearest(batch, "pixels"))
-        for name, guessed in guesses.items():
-            for suffix in suffixes:
-                self.tally(f"test/{name}{suffix}", _accuracies(guessed, query_labels))
+                guesses["test/pixel_"] = support_labels.gather(1, self._cache(batch).nearest(batch, "pixels"))
+        for prefix, guessed in guesses.items():
+            for setting in settings:
+                self._measure(batch, guessed, prefix, setting + loader)
+        if "" in settings:
+            self._measure_users_own(outputs, "test/", loader)
+        return outputs
 
-    def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """Class probabilities [episodes, queries, classes]."""
         return self._log_probabilities(batch, self.finetune_steps > 0).exp()
+
+    def _measure(self, batch: Any, guesses: Tensor, prefix: str, postfix: str) -> None:
+        truth, classes, is_test = _labels(batch)[1], 0, prefix != "val/"
+        if is_test and isinstance(batch, Episodes) and batch.knows_classes:
+            guesses, truth, classes = batch.classes_of(guesses), batch.classes_of(truth), batch.distinct_classes
+        self.evaluation.update(lambda: {"scores": EpisodeAccuracy(classes, is_test)}, prefix, postfix, guesses, truth)
+
+    def _measure_users_own(self, outputs: Outputs, prefix: str, postfix: str) -> None:
+        """They get the queries of all episodes as one batch."""
+        if len(self.metrics):
+            queries = outputs["logits"].flatten(0, 1), outputs["labels"].flatten()
+            self.evaluation.update(lambda: dict(self.metrics.items()), prefix, postfix, *queries, group="own")
 
     def _log_probabilities(self, batch: Any, adapt: bool = False) -> Tensor:
         if isinstance(batch, Episodes) and not adapt:
             features = self._cache(batch).gather(batch, "support", "queries" if self._two_encoders else "support")
             return sum_by_class(self.network.attend(*features), _labels(batch)[0], batch.n_way)
-        parts = _with_episode_axis(batch)[:3]
+        parts = _with_episode_axis(batch, 3)
         if not adapt:
             return self.network(*parts)
         return torch.stack([self.adapted_to(*episode[:2])(*episode) for episode in zip(*parts, strict=True)])
 
     @property
     def _two_encoders(self) -> bool:
-        return self.matching.separate_encoders
+        return self.network_config.separate_encoders
 
     def _cache(self, batch: Episodes) -> FeatureCache:
         if self._features is None or self._features.pool is not batch.pool:
@@ -210,32 +272,17 @@ class MatchingNetwork(AutonetModule):
 
     on_validation_start = on_test_start = on_test_end = on_predict_start = on_predict_end = on_validation_end
 
-    @classmethod
-    def saved_arguments(cls, checkpoint: dict[str, Any], **overrides: Any) -> dict[str, Any]:
-        arguments = super().saved_arguments(checkpoint, **overrides)
-        if isinstance(arguments.get("backbone"), dict):
-            arguments["backbone"] = rebuild(arguments["backbone"], built_in_backbones())
-        if "pretrained" in arguments:
-            arguments["pretrained"] = False  # the checkpoint has the weights, so nothing is downloaded
-        return arguments
-
 
 def _is_from_a_library(backbone: object) -> bool:
     return isinstance(backbone, str) and backbone not in ("conv4", "words")
 
 
-def _with_episode_axis(batch: Any) -> list[Tensor]:
-    parts = list(batch)[:4]
-    return [part[None] for part in parts] if parts[1].ndim == 1 else parts
+def _with_episode_axis(batch: Any, count: int = 4) -> tuple[Tensor, ...]:
+    return with_episode_axis(*parts_of(batch, *EPISODE_KEYS[:count])[:count])
 
 
 def _labels(batch: Any) -> list[Tensor]:
     """Those of the support set and of the queries, without reading any example."""
     if isinstance(batch, Episodes):
         return [batch.support_labels.to(batch.device), batch.query_labels.to(batch.device)]
-    return _with_episode_axis(batch)[1::2]
-
-
-def _accuracies(guesses: Tensor, labels: Tensor) -> Tensor:
-    """One per episode: episodes, not queries, are the independent draws behind the interval."""
-    return (guesses == labels).float().mean(1)
+    return list(_with_episode_axis(batch)[1::2])

@@ -21,7 +21,7 @@ MAX_CONTEXT_FEATURES = 4096  # at which the LSTMs have 470 million weights
 
 
 @dataclass(frozen=True)
-class Matching:
+class MatcherConfig:
     """Everything about a network but its backbone. ``MatchingNetwork`` explains the fields."""
 
     similarity: Similarity = "cosine"
@@ -47,7 +47,14 @@ class Matching:
 class Matcher(nn.Module):
     """Labels queries by their likeness to support examples."""
 
-    def __init__(self, backbone: nn.Module, spec: DataSpec, settings: Matching, normalize: bool = True) -> None:
+    def __init__(
+        self,
+        backbone: nn.Module,
+        spec: DataSpec,
+        settings: MatcherConfig,
+        normalize: bool = True,
+        context_size: int | None = None,  # by default the backbone's features for an image of ``spec``
+    ) -> None:
         super().__init__()
         self.settings = settings
         self.normalize = Normalize(spec) if normalize and not spec.text else nn.Identity()
@@ -56,12 +63,14 @@ class Matcher(nn.Module):
         self.support_context: SupportContext | None = None
         self.query_context: QueryContext | None = None
         if settings.full_context:
-            size = self._width(spec)
-            self.support_context, self.query_context = SupportContext(size), QueryContext(size, settings.read_steps)
-        scale = settings.scale or (COSINE_SCALE if settings.similarity == "cosine" else self._width(spec) ** -0.5)
+            self.reset_context(context_size or self.feature_count(spec))
+        scale = settings.scale or (COSINE_SCALE if settings.similarity == "cosine" else self.feature_count(spec) ** -0.5)
         self.log_scale = nn.Parameter(torch.tensor(math.log(scale)), requires_grad=settings.learn_scale)
 
-    def _width(self, spec: DataSpec) -> int:
+    def reset_context(self, size: int) -> None:
+        self.support_context, self.query_context = SupportContext(size), QueryContext(size, self.settings.read_steps)
+
+    def feature_count(self, spec: DataSpec) -> int:
         example = spec.example().to(next(self.backbone.parameters(), torch.empty(0)).device)
         try:
             with evaluating(self.backbone):
@@ -79,9 +88,8 @@ class Matcher(nn.Module):
 
     def forward(self, support: Tensor, support_labels: Tensor, queries: Tensor) -> Tensor:
         """Log-probabilities [E, Q, classes] from examples [E, S, ...] and [E, Q, ...]. E may be left out throughout."""
-        if support_labels.ndim == 1:
-            return self(support[None], support_labels[None], queries[None])[0]
-        return sum_by_class(self.attend(*self.embed_episodes(support, queries)), support_labels)
+        support, labels, queries = with_episode_axis(support, support_labels, queries)
+        return like_episodes(sum_by_class(self.attend(*self.embed_episodes(support, queries)), labels), support_labels)
 
     def embed(self, examples: Tensor, as_queries: bool = False) -> Tensor:
         """[n, ...] to [n, d]."""
@@ -99,31 +107,52 @@ class Matcher(nn.Module):
     def embed_episodes(self, support: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
         parts = [support.flatten(0, 1), queries.flatten(0, 1)]
         if self.query_backbone is None:  # one pass, so that in training both share batch statistics
-            parts = list(self.embed(torch.cat(parts)).split([len(part) for part in parts]))
+            features = self.embed(torch.cat(parts)).split([part.size(0) for part in parts])
         else:
-            parts = [self.embed(parts[0]), self.embed(parts[1], as_queries=True)]
-        return parts[0].unflatten(0, support.shape[:2]), parts[1].unflatten(0, queries.shape[:2])
+            features = self.embed(parts[0]), self.embed(parts[1], as_queries=True)
+        return features[0].unflatten(0, support.shape[:2]), features[1].unflatten(0, queries.shape[:2])
 
     def attend(self, support: Tensor, queries: Tensor) -> Tensor:
         """Log-attention [E, Q, S] from features. The softmax is over examples, not classes."""
         return self.attend_in_context(self.in_context(support), queries)
 
     def in_context(self, support: Tensor) -> Tensor:
-        with torch.autocast(support.device.type, enabled=False):
+        with self._in_full_precision():
             support = support.to(self.log_scale.dtype)
             return support if self.support_context is None else self.support_context(support)
 
     def attend_in_context(self, support: Tensor, queries: Tensor) -> Tensor:
-        with torch.autocast(support.device.type, enabled=False):
+        with self._in_full_precision():
             queries = queries.to(support.dtype)
             if self.query_context is not None:
                 queries = self.query_context(queries, support)
             scores = self.log_scale.exp() * _similarities(queries, support, self.settings.similarity)
-            nearest = self.settings.nearest
-            if nearest and nearest < support.shape[1] and not self.training:  # in training, the loss would be infinite
-                best = scores.topk(nearest, dim=2)
-                scores = torch.full_like(scores, -math.inf).scatter(2, best.indices, best.values)
+            if self.settings.nearest and not self.training:  # in training, the loss would be infinite
+                scores = keep_largest(scores, self.settings.nearest)
             return scores.log_softmax(2)
+
+    def _in_full_precision(self) -> torch.autocast:
+        return torch.autocast(next(self.parameters()).device.type, enabled=False)
+
+
+# A traced graph calls the wrapped functions, since they branch on their inputs' shapes or values.
+
+
+@torch.fx.wrap
+def with_episode_axis(*parts: Tensor) -> tuple[Tensor, ...]:
+    """The second part is labels."""
+    return tuple(part[None] for part in parts) if parts[1].ndim == 1 else parts
+
+
+@torch.fx.wrap
+def like_episodes(outputs: Tensor, labels: Tensor) -> Tensor:
+    return outputs[0] if labels.ndim == 1 else outputs
+
+
+@torch.fx.wrap
+def keep_largest(scores: Tensor, count: int) -> Tensor:
+    best = scores.topk(min(count, scores.shape[2]), dim=2)
+    return torch.full_like(scores, -math.inf).scatter(2, best.indices, best.values)
 
 
 def _similarities(queries: Tensor, support: Tensor, similarity: Similarity) -> Tensor:
@@ -134,6 +163,7 @@ def _similarities(queries: Tensor, support: Tensor, similarity: Similarity) -> T
     return 2 * queries @ support.mT - support.square().sum(2)[:, None]  # the softmax cancels the query's own norm
 
 
+@torch.fx.wrap
 def sum_by_class(log_attention: Tensor, labels: Tensor, classes: int | None = None) -> Tensor:
     """The log of each class's total attention, without leaving log space."""
     labels = labels[:, None, :].expand_as(log_attention)

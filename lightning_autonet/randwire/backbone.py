@@ -8,7 +8,7 @@ from torch import nn
 from lightning_autonet.core.backbone import Backbone
 from lightning_autonet.core.spec import DataSpec
 from lightning_autonet.randwire.graphs import Graph, WattsStrogatz, Wiring, draw_graphs
-from lightning_autonet.randwire.network import Layout, Operation, Regime
+from lightning_autonet.randwire.network import RandWireConfig, Operation, Regime
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,16 @@ class RandWireBackbone(Backbone):
     operation: Operation = "separable"
     graphs: list[dict[str, Any]] | None = None
 
-    def _layout(self) -> Layout:
-        return Layout(self.regime, self.channels, self.nodes, self.operation)
+    def _config(self) -> RandWireConfig:
+        return RandWireConfig(self.regime, self.channels, self.nodes, self.operation)
 
     def _graphs(self) -> list[Graph]:
         if self.graphs is not None:
             return [Graph(**graph) for graph in self.graphs]
-        return draw_graphs(self.wiring or WattsStrogatz(), self.seed, self._layout().node_counts())
+        return draw_graphs(self.wiring or WattsStrogatz(), self.seed, self._config().node_counts())
 
     def build(self, spec: DataSpec) -> nn.Module:
-        return self._layout().build(self._graphs(), spec)
+        return self._config().build(self._graphs(), spec)
 
     def self_contained(self) -> Self:
         return replace(self, wiring=None, graphs=[asdict(graph) for graph in self._graphs()])

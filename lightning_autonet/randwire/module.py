@@ -6,13 +6,16 @@ from typing import Any
 import networkx as nx
 from lightning import Callback, LightningModule, Trainer
 
+from lightning_autonet.core import private, sizing
+from lightning_autonet.core.checkpoints import keep_arguments
 from lightning_autonet.core.errors import InputError
-from lightning_autonet.core.optim import OptimizerName, Recipe, ScheduleName
-from lightning_autonet.core.spec import DataSpec, ImageSize
+from lightning_autonet.core.optim import OptimizerConfig, OptimizerName, ScheduleName
+from lightning_autonet.core.preprocessing import ImageSize, Preprocessing
+from lightning_autonet.core.spec import DataSpec
 from lightning_autonet.core.supervised import SupervisedModule
-from lightning_autonet.core.tasks import Classification
+from lightning_autonet.core.tasks import Classification, ClassWeight
 from lightning_autonet.randwire.graphs import Graph, WattsStrogatz, Wiring, draw_graphs
-from lightning_autonet.randwire.network import Layout, Operation, RandWireNetwork, Regime
+from lightning_autonet.randwire.network import Operation, RandWireConfig, RandWireNetwork, Regime
 
 
 class RandWireGenerator(Callback):
@@ -27,16 +30,12 @@ class RandWireGenerator(Callback):
         self.wiring = WattsStrogatz(k=4, p=0.75) if wiring is None else wiring
         self.seed = seed
 
-    def graphs(self, layout: Layout) -> list[Graph]:
-        return draw_graphs(self.wiring, self.seed, layout.node_counts())
+    def graphs(self, config: RandWireConfig) -> list[Graph]:
+        return draw_graphs(self.wiring, self.seed, config.node_counts())
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not isinstance(pl_module, RandWire):
             raise InputError(f"RandWireGenerator wires a RandWire, not {type(pl_module).__name__}. Remove it.")
-        graphs = self.graphs(pl_module.layout)
-        if not pl_module.trained and graphs != pl_module.graphs:
-            pl_module.graphs = graphs
-            pl_module.build()
 
 
 class RandWire(SupervisedModule):
@@ -53,6 +52,8 @@ class RandWire(SupervisedModule):
         dropout: Dropout before the classifier.
         edge_drop: Probability that a stage loses one edge for a training batch.
         label_smoothing: Share of each target that is spread over all classes.
+        class_weight: "balanced", which weighs all classes alike in the loss however common they are, or a number
+            for each class, in order or by name.
         optimizer: "momentum" is the paper's SGD; "adamw" needs less tuning.
         lr: Peak learning rate.
         weight_decay: Weight decay, as the optimizer defines it.
@@ -61,6 +62,8 @@ class RandWire(SupervisedModule):
         compile: Run the network through torch.compile.
         in_channels: Channels of an image. By default from the data.
         image_size: Image side, or (height, width), that the network is laid out for. By default from the data.
+        class_names: With your own loaders, the name of each class, in the order of the labels.
+        preprocessing: With your own loaders, what they do to an image, so that new files can be treated alike.
     """
 
     kind = "RandWire"
@@ -78,6 +81,7 @@ class RandWire(SupervisedModule):
         dropout: float = 0.0,
         edge_drop: float = 0.0,
         label_smoothing: float = 0.1,
+        class_weight: ClassWeight = None,
         optimizer: OptimizerName = "adamw",
         lr: float = 3e-3,
         weight_decay: float = 0.05,
@@ -86,26 +90,46 @@ class RandWire(SupervisedModule):
         compile: bool = False,
         in_channels: int | None = None,
         image_size: ImageSize | None = None,
+        class_names: list[str] | None = None,
+        preprocessing: Preprocessing | None = None,
     ) -> None:
-        recipe = Recipe(optimizer, lr, weight_decay, schedule, lr_warmup)
-        super().__init__(recipe, num_classes, in_channels, image_size, compile=compile)
+        super().__init__(
+            OptimizerConfig(optimizer, lr, weight_decay, schedule, lr_warmup),
+            sizing.Stated(num_classes, in_channels, image_size, class_names, preprocessing),
+            Classification(label_smoothing, class_weight=class_weight),
+            compile,
+        )
         self.save_hyperparameters()
-        self.task = Classification(label_smoothing)
-        self.layout = Layout(regime, channels, nodes, operation, dropout, edge_drop, target_macs)
-        default = RandWireGenerator()
-        # Stages too small for the default wiring wait for a generator, or for a checkpoint.
-        self.graphs = default.graphs(self.layout) if min(self.layout.node_counts()) > 4 else []
-        if self.graphs:
-            self.build()
+        keep_arguments(self)
+        self.network_config = RandWireConfig(regime, channels, nodes, operation, dropout, edge_drop, target_macs)
+        self.graphs: list[Graph] = []  # from a generator or a checkpoint, or else the default ones
 
     def build_network(self, spec: DataSpec) -> RandWireNetwork:
-        return self.layout.build(self.graphs or RandWireGenerator().graphs(self.layout), spec)
+        self.graphs = self.graphs or RandWireGenerator().graphs(self.network_config)
+        return self.network_config.build(self.graphs, spec)
 
-    def structure(self) -> dict[str, Any]:
-        layers = {name: getattr(self.layout, name) for name in ("regime", "nodes", "operation")}
-        channels = self.network.channels if hasattr(self, "network") else self.layout.channels
-        return {"graphs": [asdict(graph) for graph in self.graphs], "layout": layers | {"channels": channels}}
+    def fit_to_data(self) -> None:
+        """The generator is asked here, since another callback may want the network before the generator's turn."""
+        generators = [c for c in self.trainer.callbacks if isinstance(c, RandWireGenerator)]  # type: ignore[attr-defined]
+        graphs = generators[-1].graphs(self.network_config) if generators else self.graphs
+        if not self.trained and graphs != self.graphs:
+            if sizing.is_built(self) and not private.is_untouched(self.network):
+                raise InputError(
+                    "The network was frozen, hooked or changed before RandWireGenerator could wire it. First set "
+                    "model.graphs = generator.graphs(model.network_config)."
+                )
+            self.graphs = graphs
+            if sizing.is_built(self):
+                sizing.rebuild_in_place(self)
+        super().fit_to_data()
 
-    def restore_structure(self, structure: dict[str, Any]) -> None:
-        self.graphs = [Graph(**graph) for graph in structure["graphs"]]
-        self.layout = replace(self.layout, target_macs=None, **structure["layout"])
+    def get_config(self) -> dict[str, Any]:
+        layers = {name: getattr(self.network_config, name) for name in ("regime", "nodes", "operation")}
+        channels = (self.network if sizing.is_built(self) else self.network_config).channels
+        structure = {"graphs": [asdict(graph) for graph in self.graphs], "layout": layers | {"channels": channels}}
+        return super().get_config() | {"structure": structure}
+
+    def set_config(self, config: dict[str, Any]) -> None:
+        super().set_config(config)
+        self.graphs = [Graph(**graph) for graph in config["structure"]["graphs"]]
+        self.network_config = replace(self.network_config, target_macs=None, **config["structure"]["layout"])

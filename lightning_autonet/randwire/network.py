@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from lightning_autonet.core.cost import count_macs
 from lightning_autonet.core.errors import InputError, require_at_least, require_between
 from lightning_autonet.core.layers import ConvBN, add_up, classifier, depthwise, pool, relu_conv_bn, stem
-from lightning_autonet.core.spec import DataSpec, ImageSize, Normalize, as_pair
-from lightning_autonet.randwire.aggregate import aggregate
+from lightning_autonet.core.preprocessing import ImageSize, as_pair
+from lightning_autonet.core.spec import DataSpec, Normalize
 from lightning_autonet.randwire.graphs import MAX_NODES, Graph, WattsStrogatz, WiringLike, draw_graphs
 
 Regime = Literal["auto", "small", "regular", "compact"]
@@ -42,8 +42,11 @@ class Node(nn.Module):
         """``kept`` is false for each edge that carries zeros."""
         if self.edge_logits is None:
             return self.transform(inputs[0].relu() if kept is None else inputs[0].relu() * kept)
-        weights = self.edge_logits.sigmoid()
-        return self.transform(aggregate(weights if kept is None else weights * kept, inputs))
+        weights = (self.edge_logits.sigmoid() if kept is None else self.edge_logits.sigmoid() * kept).unbind()
+        total = inputs[0] * weights[0]
+        for edge in range(1, len(inputs)):
+            total = total.addcmul_(inputs[edge], weights[edge])
+        return self.transform(total.relu_())
 
 
 class Stage(nn.Module):
@@ -105,7 +108,7 @@ class Stage(nn.Module):
 
 
 @dataclass(frozen=True)
-class Layout:
+class RandWireConfig:
     """Everything about a network but its graphs and its data."""
 
     regime: Regime = "auto"
@@ -148,9 +151,9 @@ class Layout:
 class Body(nn.Module):
     """The stem and the stages. It returns each stage's features by name, as torchvision's FPN takes them."""
 
-    def __init__(self, layout: Layout, graphs: Sequence[Graph], spec: DataSpec) -> None:
+    def __init__(self, config: RandWireConfig, graphs: Sequence[Graph], spec: DataSpec) -> None:
         super().__init__()
-        width, regime = layout.channels, layout.regime
+        width, regime = config.channels, config.regime
         if regime == "auto":
             regime = "small" if min(spec.image_size) >= 128 else "compact"
         strides = [2] * len(graphs)
@@ -170,7 +173,7 @@ class Body(nn.Module):
         self.strides = [2 ** (stem_halvings + strides[: index + 1].count(2)) for index in range(len(graphs))]
         widths = [stem_width, *self.channels]
         self.stages = nn.ModuleList(
-            Stage(graph, widths[index], widths[index + 1], strides[index], layout.operation, layout.edge_drop)
+            Stage(graph, widths[index], widths[index + 1], strides[index], config.operation, config.edge_drop)
             for index, graph in enumerate(graphs)
         )
 
@@ -185,13 +188,13 @@ class Body(nn.Module):
 class RandWireNetwork(nn.Module):
     """Images [batch, channels, height, width] to logits, or to pooled features if there are no classes."""
 
-    def __init__(self, layout: Layout, graphs: Sequence[Graph], spec: DataSpec) -> None:
+    def __init__(self, config: RandWireConfig, graphs: Sequence[Graph], spec: DataSpec) -> None:
         super().__init__()
-        self.channels = layout.channels
+        self.channels = config.channels
         self.normalize = Normalize(spec)
-        self.body = Body(layout, graphs, spec)
+        self.body = Body(config, graphs, spec)
         self.widen = relu_conv_bn(self.body.channels[-1], HEAD_CHANNELS)
-        self.dropout = nn.Dropout(layout.dropout)
+        self.dropout = nn.Dropout(config.dropout)
         self.classifier = classifier(HEAD_CHANNELS, spec.num_classes)
         self.to(memory_format=torch.channels_last)
 
@@ -226,6 +229,6 @@ def build_randwire(
 
     ``num_classes=0`` gives pooled features. ``image_size`` is 32 for the compact regime and otherwise 224.
     """
-    layout = Layout(regime, channels, nodes, operation, dropout, edge_drop, target_macs)
+    config = RandWireConfig(regime, channels, nodes, operation, dropout, edge_drop, target_macs)
     spec = DataSpec(num_classes, in_channels, as_pair(image_size or (32 if regime == "compact" else 224)))
-    return layout.build(draw_graphs(wiring, seed, layout.node_counts()), spec)
+    return config.build(draw_graphs(wiring, seed, config.node_counts()), spec)

@@ -1,14 +1,15 @@
-"""Plots of a run, its search and its damage study."""
+"""Plots of a run."""
 
 from typing import TYPE_CHECKING, Any
 
-from lightning_autonet.randwire.damage import Damage, mean_by_degree
-from lightning_autonet.report.figures import literal, new_figure
+import numpy as np
+
+from lightning_autonet.core.drawing import new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-DEGREE_MEANS = {"node": "successors of the node", "edge": "inputs of the edge's target"}
+CALIBRATION_BINS = 10
 
 
 def plot_training(metrics: list[dict[str, Any]], names: list[str]) -> "Figure":
@@ -20,46 +21,17 @@ def plot_training(metrics: list[dict[str, Any]], names: list[str]) -> "Figure":
     return figure
 
 
-def plot_controller(history: list[dict[str, float]]) -> "Figure":
-    figure = new_figure(9, 2.8)
-    reward, entropy, options = figure.subplots(1, 3, width_ratios=[1, 1, 1.2])
-    updates = [row["update"] for row in history]
-    marker = "." if len(history) < 60 else None
-    for name in history[0]:
-        axes = {"reward": reward, "baseline": reward, "entropy": entropy}.get(name, options)
-        if name != "update":
-            axes.plot(updates, [row[name] for row in history], marker=marker, label=literal(name.removeprefix("p/")))
-    for axes, title in ((reward, "reward"), (entropy, "entropy (nats)"), (options, "operation probabilities")):
-        axes.set(title=title, xlabel="controller updates")
-    reward.legend(fontsize=8)
-    if options.lines:
-        options.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
-    return figure
-
-
-def plot_candidates(candidates: list[dict[str, Any]], metric: str) -> "Figure":
-    figure = new_figure(9, 3)
-    axes = figure.subplots()
-    finalists = [candidate for candidate in candidates if candidate["final_score"] is not None]
-    for group, score, look in (
-        (candidates, "first_score", {"label": "on one batch", "color": "#bbbbbb", "s": 14}),
-        (finalists, "final_score", {"label": "finalists, on all validation data", "color": "C0"}),
-        (finalists[:1], "final_score", {"label": "derived", "color": "C3", "marker": "*", "s": 160}),
-    ):
-        axes.scatter([c["parameters"] for c in group], [c[score] for c in group], **look)
-    axes.set(xlabel="parameters when retrained", ylabel=f"{metric}, shared weights")
-    axes.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
-    return figure
-
-
-def plot_damage(removals: list[Damage]) -> "Figure":
-    figure = new_figure(8, 3)
-    for axes, (kind, means) in zip(figure.subplots(1, 2, sharey=True), mean_by_degree(removals).items(), strict=True):
-        own = [removal for removal in removals if removal.kind == kind]
-        axes.scatter([r.degree for r in own], [100 * r.accuracy_lost for r in own], color="#999999", s=12)
-        axes.plot(list(means), [100 * lost for lost in means.values()], marker="D", label="mean")
-        axes.set(
-            title=f"one {kind} removed", xlabel=DEGREE_MEANS[kind], xticks=list(means), ylabel="accuracy lost (points)"
-        )
-        axes.legend(fontsize=8)
+def plot_calibration(confidence: np.ndarray, is_right: np.ndarray) -> "Figure":
+    bins = np.minimum(np.nan_to_num(confidence) * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
+    counts = np.bincount(bins, minlength=CALIBRATION_BINS)
+    stated, actual = (np.bincount(bins, values, CALIBRATION_BINS)[counts > 0] for values in (confidence, is_right))
+    figure = new_figure(8, 3.2)
+    curve, histogram = figure.subplots(1, 2, sharex=True)
+    curve.plot([0, 1], [0, 1], color="#999999", linestyle="--", label="as sure as it should be")
+    filled = counts[counts > 0]
+    curve.scatter(stated / filled, actual / filled, 15 + 200 * filled / filled.max(), label="this model", clip_on=False)
+    curve.set(xlabel="probability given to the answer", ylabel="share of answers that are right", xlim=(0, 1))
+    curve.legend(fontsize=8, markerscale=0.5)
+    histogram.bar((np.arange(CALIBRATION_BINS) + 0.5) / CALIBRATION_BINS, counts, 0.9 / CALIBRATION_BINS)
+    histogram.set(xlabel="probability given to the answer", ylabel="test images")
     return figure

@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_autonet.core.kernels import BatchNorm
 from lightning_autonet.core.layers import ConvBN, conv, depthwise, stem
 from lightning_autonet.core.spec import DataSpec
 
@@ -28,13 +27,35 @@ class FactorizedReduction(nn.Module):
         super().__init__()
         self.even = conv(in_channels, channels // 2)
         self.odd = conv(in_channels, channels - channels // 2)
-        self.bn = BatchNorm(channels)
+        self.bn = nn.BatchNorm2d(channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.shape[2] % 2 or x.shape[3] % 2:
-            x = F.pad(x, (0, x.shape[3] % 2, 0, x.shape[2] % 2))
+        x = with_even_sides(x)
         # The diagonal of each 2×2 block. Slices would give gradients that are not channels-last, and on AVX2
         # torch's narrow channels-last 1×1 convolution corrupts memory at stride 2.
         blocks = x.permute(0, 2, 3, 1).unflatten(2, (-1, 2)).unflatten(1, (-1, 2))  # [N, H/2, 2, W/2, 2, C]
-        even, odd = (part.permute(0, 3, 1, 2) for part in blocks.diagonal(0, 2, 4).movedim(4, 0).contiguous().unbind())
-        return self.bn(torch.cat([self.even(even), self.odd(odd)], dim=1))
+        even, odd = blocks.diagonal(0, 2, 4).movedim(4, 0).contiguous().unbind()
+        return self.bn(torch.cat([self.even(even.permute(0, 3, 1, 2)), self.odd(odd.permute(0, 3, 1, 2))], dim=1))
+
+
+@torch.fx.wrap
+def with_even_sides(x: Tensor) -> Tensor:
+    return F.pad(x, (0, x.shape[3] % 2, 0, x.shape[2] % 2)) if x.shape[2] % 2 or x.shape[3] % 2 else x
+
+
+class BatchStatisticsNorm(nn.Module):
+    """Batch normalisation with no running statistics. Callbacks take any of torch's own to have some."""
+
+    def __init__(self, norm: nn.BatchNorm1d | nn.BatchNorm2d) -> None:
+        super().__init__()
+        self.weight, self.bias, self.eps = norm.weight, norm.bias, norm.eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.batch_norm(x, None, None, self.weight, self.bias, training=True, eps=self.eps)
+
+
+def with_batch_statistics(network: nn.Module) -> nn.Module:
+    for name, layer in list(network.named_modules()):
+        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+            network.set_submodule(name, BatchStatisticsNorm(layer))
+    return network

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from lightning_autonet.core.errors import require_between
-from lightning_autonet.core.kernels import BatchNorm
 from lightning_autonet.core.layers import ConvBN, add_up, classifier, pool, relu_conv_bn
 from lightning_autonet.core.spec import DataSpec, Normalize
 from lightning_autonet.enas.decisions import Anchor, Choice, Choices, Skips, Step
@@ -86,7 +85,7 @@ class SharedLayer(nn.Module):
     def __init__(self, channels: int, first: bool) -> None:
         super().__init__()
         self.operations = nn.ModuleDict({name: operation(name, channels) for name in OPERATIONS})
-        self.merge = nn.Identity() if first else BatchNorm(channels)
+        self.merge = nn.Identity() if first else nn.BatchNorm2d(channels)
 
     def forward(self, x: Tensor, name: str, skips: list[Tensor]) -> Tensor:
         x = self.operations[name](x)

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_autonet.core.errors import require_between
-from lightning_autonet.core.kernels import BatchNorm
 from lightning_autonet.core.layers import ConvBN, classifier, conv, pool, relu_conv_bn
 from lightning_autonet.core.spec import DataSpec, Normalize
 from lightning_autonet.enas.decisions import Anchor, Choice, Choices, Link, Step
@@ -150,7 +149,7 @@ class SharedCell(nn.Module):
             }
         )
         self.project = conv((nodes + 2) * channels, channels)  # one block of columns for each node
-        self.bn = BatchNorm(channels)
+        self.bn = nn.BatchNorm2d(channels)
         self.out_channels = channels
 
     def forward(self, older: Tensor, newer: Tensor, cell: Cell) -> tuple[Tensor, Tensor]:
@@ -206,7 +205,7 @@ class FixedCell(nn.Module):
 def _drop_path(x: Tensor, probability: Tensor | None) -> Tensor:
     if probability is None:
         return x
-    kept = torch.rand(len(x), 1, 1, 1, device=x.device) >= probability
+    kept = torch.rand((x.size(0), 1, 1, 1), device=x.device) >= probability
     return x * (kept / (1 - probability)).to(x.dtype)
 
 
@@ -219,8 +218,13 @@ class AuxiliaryHead(nn.Module):
         self.classifier = classifier(768, num_classes, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        window = [min(5, max(1, side - 3)) for side in x.shape[2:]]  # the paper's 5, or less on small maps
-        return self.classifier(self.layers(F.avg_pool2d(x.relu(), window, stride=3)).mean((2, 3)))
+        return self.classifier(self.layers(auxiliary_pool(x.relu())).mean((2, 3)))
+
+
+@torch.fx.wrap
+def auxiliary_pool(x: Tensor) -> Tensor:
+    window = [min(5, max(1, side - 3)) for side in x.shape[2:]]  # the paper's 5, or less on small maps
+    return F.avg_pool2d(x, window, stride=3)
 
 
 class MicroNetwork(nn.Module):
@@ -230,7 +234,7 @@ class MicroNetwork(nn.Module):
 
     def __init__(self, space: MicroSpace, spec: DataSpec, choices: Choices | None) -> None:
         super().__init__()
-        self.space = space
+        self.space, self.is_shared = space, choices is None
         # The share of training done, with which drop path grows. As a number, each value would be compiled anew.
         self.register_buffer("progress", torch.tensor(1.0), persistent=False)
         self.reductions = (space.layers // 3, 2 * (space.layers // 3) + 1)
@@ -261,7 +265,7 @@ class MicroNetwork(nn.Module):
     def forward(self, images: Tensor, choices: Choices | None = None) -> Tensor | tuple[Tensor, Tensor]:
         """Logits; in training with an auxiliary head, its logits too."""
         older = newer = self.stem(self.normalize(images))
-        sampled = [self.space.cell(choices, name) for name in CELLS] if choices else None
+        sampled = [self.space.cell(choices or {}, name) for name in CELLS] if self.is_shared else None
         dropping = self.training and self.space.drop_path > 0
         auxiliary_logits = None
         for index, cell in enumerate(self.cells):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -113,29 +113,42 @@ class HighwayCell(nn.Module):
     def forward(self, inputs: Tensor, state: Tensor | None, choices: Choices | None = None) -> tuple[Tensor, Tensor]:
         """Inputs [batch, time, hidden] and a state [batch, hidden] to each step's output and the last state."""
         cell = self.space.cell(self.choices or choices or {})
-        rows, steps, _ = inputs.shape
-        products = [
-            WindowProduct(self.weights[f"{node}_{source}"], steps, rows) for node, (source, _) in enumerate(cell)
-        ]
-        ends, read = leaves(cell), {source for source, _ in cell}
-        state = inputs.new_zeros(len(inputs), inputs.shape[2]) if state is None else state
-        dropping = self.training and self.space.state_dropout
-        mask = F.dropout(torch.ones_like(state), self.space.state_dropout) if dropping else None
+        weights = [self.weights[f"{node}_{source}"] for node, (source, _) in enumerate(cell)]
+        dropout = self.space.state_dropout if self.training else 0.0
+        outputs, last_state = unroll(cell, weights, inputs.transpose(0, 1) @ self.input_weight, state, dropout)
+        return outputs, last_state
 
-        outputs = []
-        for projected in (inputs.transpose(0, 1) @ self.input_weight).unbind():
-            values = {-1: state}
-            masked = {-1: state if mask is None else state * mask}
-            for node, ((source, activation), multiply) in enumerate(zip(cell, products, strict=True)):
-                product = multiply(masked[source]) if node else multiply(masked[source]) + projected
-                candidate, gate = product.to(state.dtype).chunk(2, dim=1)
-                values[node] = torch.lerp(values[source], ACTIVATIONS[activation](candidate), gate.sigmoid())
-                if node in read:
-                    masked[node] = values[node] if mask is None else values[node] * mask
-            total = add_up(*(values[end] for end in ends))
-            state = F.hardtanh(total / len(ends), -STATE_LIMIT, STATE_LIMIT)
-            outputs.append(state)
-        return torch.stack(outputs, dim=1), state
+
+@torch.fx.wrap  # a traced graph calls it, since the number of steps depends on the input
+def unroll(
+    cell: Cell, weights: list[Tensor], projected_inputs: Tensor, state: Tensor | None, dropout: float
+) -> tuple[Tensor, Tensor]:
+    """``projected_inputs`` is [time, batch, 2 × hidden]."""
+    steps, rows, _ = projected_inputs.shape
+    products = [WindowProduct(weight, steps, rows) for weight in weights]
+    ends, read = leaves(cell), {source for source, _ in cell}
+    state = weights[0].new_zeros(rows, len(weights[0])) if state is None else state
+    mask = F.dropout(torch.ones_like(state), dropout) if dropout else None
+
+    outputs = []
+    for projected in projected_inputs.unbind():
+        values = {-1: state}
+        masked = {-1: state if mask is None else state * mask}
+        for node, ((source, activation), multiply) in enumerate(zip(cell, products, strict=True)):
+            product = multiply(masked[source]) if node else multiply(masked[source]) + projected
+            candidate, gate = product.to(state.dtype).chunk(2, dim=1)
+            values[node] = torch.lerp(values[source], ACTIVATIONS[activation](candidate), gate.sigmoid())
+            if node in read:
+                masked[node] = values[node] if mask is None else values[node] * mask
+        total = add_up(*(values[end] for end in ends))
+        state = F.hardtanh(total / len(ends), -STATE_LIMIT, STATE_LIMIT)
+        outputs.append(state)
+    return torch.stack(outputs, dim=1), state
+
+
+@torch.fx.wrap
+def mean_square(x: Tensor) -> Tensor:
+    return x.square().sum() / max(1, x.numel())  # a window of one token has no change
 
 
 class LanguageModel(nn.Module):
@@ -147,17 +160,17 @@ class LanguageModel(nn.Module):
         self.embedding = _matrix(spec.num_classes, space.hidden_size, space.hidden_size)
         self.cell = cell
 
-    def forward(self, tokens: Tensor, state: Tensor | None = None, **child: Any) -> tuple[Tensor, ...]:
+    def forward(self, tokens: Tensor, state: Tensor | None = None, choices: Choices | None = None) -> tuple[Tensor, ...]:
         """Tokens [batch, time] to logits [batch, time, vocabulary] and the state; in training, also any penalty."""
         space = self.space
         inputs = F.embedding(tokens, self.embedding)
         if self.training and space.word_dropout:
-            inputs = inputs * F.dropout(inputs.new_ones(len(self.embedding), 1), space.word_dropout)[tokens]
-        outputs, last_state = self.cell(self._drop(inputs, space.input_dropout), state, **child)
+            inputs = inputs * F.dropout(torch.ones_like(self.embedding[:, :1]), space.word_dropout)[tokens]
+        outputs, last_state = self.cell(self._drop(inputs, space.input_dropout), state, choices=choices)
         logits = F.linear(self._drop(outputs, space.output_dropout), self.embedding)
         if not self.training or not (space.activation_penalty or space.slowness_penalty):
             return logits, last_state
-        change = outputs.diff(dim=1).square().sum() / max(1, outputs[:, 1:].numel())
+        change = mean_square(outputs.diff(dim=1))
         return logits, last_state, space.activation_penalty * outputs.square().mean() + space.slowness_penalty * change
 
     def _drop(self, x: Tensor, probability: float) -> Tensor:

@@ -1,0 +1,203 @@
+"""A listing on its way to pixels: a look at some headers, one pass over every image, and then the tensors."""
+
+import math
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from lightning_autonet.core.errors import InputError
+from lightning_autonet.core.preprocessing import Preprocessing, are_plain_pixels
+from lightning_autonet.core.seeding import seeded
+from lightning_autonet.core.spec import DataSpec
+from lightning_autonet.core.split_record import FINGERPRINT
+from lightning_autonet.data.labelled_images import Pixels
+from lightning_autonet.data.pictures import Pictures, in_parts, stack
+from lightning_autonet.data.sources import datasets
+from lightning_autonet.data.sources.decoding import Header, Picture, header_of, read_header, read_picture
+from lightning_autonet.data.sources.listing import Listing
+from lightning_autonet.data.sources.source import ImageSource
+from lightning_autonet.data.splits import copies
+from lightning_autonet.data.transforms.defaults import choose_preprocessing
+from lightning_autonet.data.transforms.preprocessor import LEAST_DECODED_SIDE, SIXTEEN_BITS, Preprocessor, Transform
+
+SAMPLE = 32
+THREADED_PIXELS = 150 * 150  # smaller images spend their time in Python, where threads only hinder each other
+TRAITS = np.dtype([("is_grey", "?"), ("is_raw", "?"), ("channels", "i4"), ("low", "f8"), ("high", "f8")])
+FRAMED = {"crop": "cropped", "pad": "padded", "squeeze": "squeezed"}
+
+
+class ImageCollection:
+    """The images get a trained ``model``'s preprocessing. For fine-tuning they choose their own size and framing."""
+
+    def __init__(self, source: ImageSource, listing: Listing, model: DataSpec | None, fine_tuning: bool) -> None:
+        self.source, self.listing = source, listing
+        training = [row for row, split in enumerate(listing.splits) if split == "train"] or range(len(listing))
+        self._sample = training[:: math.ceil(len(training) / SAMPLE)]
+        wanted = model.preprocessing if model else None
+        items = [listing.read(listing.keys[row]) for row in self._sample] if listing.read else []
+        force_8_bit = bool(wanted and wanted.force_8_bit and not fine_tuning)
+        headers = list(map(header_of, items)) or [read_header(listing.keys[row], force_8_bit) for row in self._sample]
+
+        tensors = [item for item in items if isinstance(item, Tensor) and item.is_floating_point()]
+        # The user's own transform or normalisation cannot be repeated on new files.
+        self.is_users_own = source.eval_transform is not None or not all(map(are_plain_pixels, tensors))
+        if model and wanted is None and not (self.is_users_own or tensors or fine_tuning):
+            raise unknown_preprocessing()
+        settings = choose_preprocessing(source, headers, None if fine_tuning else wanted)
+        if fine_tuning and wanted:
+            settings = replace(settings, mean=wanted.mean, std=wanted.std)
+        if self.is_users_own:
+            settings = replace(settings, mean=(), std=())
+        self._learns_range = (wanted is None or fine_tuning) and all(header.is_raw for header in headers)
+        if self._learns_range:
+            settings = replace(settings, value_range=(0, SIXTEEN_BITS))  # until the training split is known
+        channels = source.channels or max(header.channels for header in headers)
+        self.preprocessor = Preprocessor(settings, channels, source.eval_transform)
+        if source.eval_transform is not None:  # whose output decides the sizes
+            shown = [header_of(self._transformed(row, source.eval_transform)) for row in self._sample[:4]]
+            settings = replace(choose_preprocessing(source, shown, None), value_range=settings.value_range)
+            self.preprocessor = Preprocessor(settings, source.channels or shown[0].channels, source.eval_transform)
+        self._may_be_grey = not (source.channels or source.eval_transform or source.train_transform)
+        if model and model.in_channels == 3 and channels == 1 and not source.channels:
+            self.preprocessor = replace(self.preprocessor, channels=3)
+        self._may_be_grey &= not (model and model.in_channels == 3)
+
+        self._is_random = not isinstance(source.dataset, str) and datasets.is_random(source.dataset)
+        is_float = bool(tensors or settings.value_range or settings.mean)
+        gigabytes = math.prod(self._pictures().shape) * (4 if is_float else 1) / 2**30
+        is_fixed = not (self._is_random or source.resized_crop or source.eval_transform)
+        self.in_memory = is_fixed and gigabytes <= source.max_memory_gb
+        self._ways = _ways_to_decode(listing, headers, isinstance(source.dataset, str) or not self.in_memory)
+        self._pixels: Tensor | None = None
+        self._traits = np.zeros(len(listing), TRAITS)
+
+    def _pictures(self, **changes: Any) -> Pictures:
+        return Pictures(self.listing.keys, replace(self.preprocessor, **changes), self.listing.read)
+
+    def _transformed(self, row: int, transform: Transform) -> Image.Image | Tensor:
+        pictures = self._pictures(transform=transform)
+        with seeded("probe"):
+            return pictures.preprocessor.transformed(pictures.picture(row), pictures.name_of(row))
+
+    def describe(self) -> str:
+        settings, (height, width) = self.preprocessor.settings, self.preprocessor.size
+        framed = "from eval_transform" if self.source.eval_transform else f"{FRAMED[settings.framing]} where they differ"
+        depth = f", {self.preprocessor.channels} channel(s) of over 8 bits" if settings.value_range else ""
+        bands = f", {self.preprocessor.channels} bands" if self.preprocessor.channels > 3 and not depth else ""
+        place = "kept in memory" if self.in_memory else "streamed"
+        return f"image size: {height} high, {width} wide, {framed}{depth}{bands}; {place}"
+
+    def scan(self) -> np.ndarray:
+        """Decode every image once, which also finds any that is damaged, and return their fingerprints."""
+        fingerprints = np.zeros(len(self.listing), FINGERPRINT)
+        for rows, (prints, traits, pixels) in in_parts(self._scan_part, len(self.listing), *self._ways):
+            fingerprints[rows.start : rows.stop], self._traits[rows.start : rows.stop] = prints, traits
+            if pixels is not None:
+                self._keep(rows, pixels)
+        return fingerprints
+
+    def _scan_part(self, rows: range) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        pictures, keeps = self._pictures(), self.in_memory and not self._learns_range
+        fingerprints, traits, thumbnails, pixels = np.zeros(len(rows), FINGERPRINT), [], [], []
+        for place, row in enumerate(rows):
+            picture = pictures.picture(row) if keeps else self._glimpse(row)
+            fingerprints["digest"][place] = copies.digest_of(self.listing.keys[row], picture)
+            if not self.listing.published:
+                fingerprints["encoding"][place] = copies.encoding_of(picture)
+                thumbnails.append(copies.thumbnail_of(picture))
+            traits.append(_traits(picture))
+            if keeps:
+                pixels.append(self.preprocessor(picture, pictures.name_of(row)))
+        if thumbnails:
+            fingerprints["sketch"] = copies.sketches_of(thumbnails)
+        return fingerprints, np.array(traits, TRAITS), stack(pixels) if keeps else None
+
+    def _glimpse(self, row: int) -> Picture:
+        """No more than a fingerprint needs, and the same each time."""
+        if self.listing.read is None:
+            return read_picture(self.listing.keys[row], LEAST_DECODED_SIDE, self.preprocessor.settings.force_8_bit)
+        with seeded("fingerprint") if self._is_random else nullcontext():
+            return self.listing.read(self.listing.keys[row])
+
+    def _keep(self, rows: range, pixels: np.ndarray) -> None:
+        if self._pixels is None:
+            shape = (len(self.listing), *pixels.shape[1:])
+            self._pixels = torch.from_numpy(np.empty(shape, pixels.dtype)).permute(0, 3, 1, 2)
+        if self._pixels.numpy().dtype != pixels.dtype:
+            raise InputError("The dataset mixes images of bytes and of floats. Return one kind.")
+        # torch's copy would leave its threads spinning on the decoders' cores.
+        self._pixels.permute(0, 2, 3, 1).numpy()[rows.start : rows.stop] = pixels
+
+    def pixels(self, training_rows: Tensor) -> tuple[Pixels, Pixels]:
+        """Every image as it is evaluated, and as it is trained on. Scales are learnt from ``training_rows`` alone."""
+        traits = self._traits
+        if self._learns_range:
+            known = traits[training_rows.numpy()] if len(training_rows) else traits
+            low, high = float(known["low"].min()), float(known["high"].max())
+            settings = replace(self.preprocessor.settings, value_range=(low, high if high > low else low + 1))
+            self.preprocessor = replace(self.preprocessor, settings=settings)
+        if self._may_be_grey and self.preprocessor.channels == 3 and traits["is_grey"].all():
+            self._pixels = None if self._pixels is None else self._pixels[:, :1].contiguous()
+            self.preprocessor = replace(self.preprocessor, channels=1)
+        pictures = self._pictures()
+        if self._pixels is None:  # one image of each kind, so that one that does not fit is refused before training
+            kinds = np.stack([traits["is_raw"], traits["channels"], traits["high"] > SIXTEEN_BITS // 16], axis=1)
+            with seeded("probe"):
+                pictures.pixels(np.unique(kinds, axis=0, return_index=True)[1].tolist())
+        if self.in_memory and self._pixels is None:
+            for rows, part in in_parts(pictures.pixels, len(self.listing), *self._ways):
+                self._keep(rows, part)
+
+        evaluated: Pixels = pictures if self._pixels is None else self._pixels
+        if self.source.train_transform is None:
+            return evaluated, self._pictures(random_crop=True) if self.source.resized_crop else evaluated
+        trained_on, sample = self._pictures(transform=self.source.train_transform), torch.tensor(self._sample)
+        with seeded("probe"):
+            if not self.is_users_own and are_plain_pixels(trained_on[sample]) != are_plain_pixels(pictures[sample]):
+                raise InputError(
+                    "train_transform normalises the images, but evaluation would not. Leave Normalize out, since the "
+                    "model does that itself, or give an eval_transform that does the same."
+                )
+        return evaluated, trained_on
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        return None if self.is_users_own else self.preprocessor.settings
+
+
+def unknown_preprocessing() -> InputError:
+    return InputError(
+        "The model was trained on your own normalised or transformed images, and does not know how a file becomes "
+        "one. State it, as preprocessing=Preprocessing(mean=..., std=...) when you make or load the model or as "
+        "--preprocessing to classify and export; or pass your transform as eval_transform, or to classify()."
+    )
+
+
+def _ways_to_decode(listing: Listing, headers: list[Header], may_fork: bool) -> tuple[bool, bool]:
+    """Whether threads, and whether processes, are allowed. A user's Dataset may bear neither."""
+    is_large = max(math.prod(header.size) for header in headers) > THREADED_PIXELS
+    return listing.read is None and is_large, may_fork and listing.read is not torch.as_tensor
+
+
+def _traits(picture: Picture) -> tuple[bool, bool, int, float, float]:
+    if isinstance(picture, Image.Image):
+        return _is_grey(picture), False, 1, 0, SIXTEEN_BITS
+    values = picture if isinstance(picture, np.ndarray) else np.moveaxis(picture.numpy(), 0, 2)
+    is_grey = bool((values == values[..., :1]).all())
+    if isinstance(picture, Tensor):
+        return is_grey, False, len(picture), 0, SIXTEEN_BITS
+    return is_grey, True, values.shape[2], float(values.min()), float(values.max())
+
+
+def _is_grey(image: Image.Image) -> bool:
+    if image.mode in ("1", "L", "LA") or image.mode.startswith(("I", "F")):
+        return True
+    if image.mode == "RGB" and len(set(image.getpixel((image.width // 2, image.height // 2)))) > 1:  # type: ignore[arg-type]
+        return False
+    red, green, blue = map(np.asarray, image.convert("RGB").split())
+    return np.array_equal(red, green) and np.array_equal(red, blue)

@@ -1,0 +1,188 @@
+"""What the two image DataModules share: from a source to split pixels, saying what was found on the way."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_autonet.core.console import counted, first_few, say
+from lightning_autonet.core.errors import InputError, require_at_least, require_between
+from lightning_autonet.core.spec import DataSpec
+from lightning_autonet.core.split_record import FINGERPRINT, SplitRecord, UnrecordedSplit
+from lightning_autonet.data.batches import SPLITS, BatchedDataModule
+from lightning_autonet.data.collection import ImageCollection
+from lightning_autonet.data.labelled_images import LabelledImages
+from lightning_autonet.data.pictures import Pictures
+from lightning_autonet.data.sources.listing import Listing
+from lightning_autonet.data.sources.source import ImageSource
+from lightning_autonet.data.splits.identity import Identities, recorded
+from lightning_autonet.data.transforms.augmentation import Augmentation
+from lightning_autonet.data.transforms.preprocessor import Preprocessor
+
+Rows = dict[str, np.ndarray]  # each split's places in the listing
+EVALUATED = {"validate": "val", "test": "test"}
+CLASSES_NAMED = 20
+
+
+class ImageDataModuleBase(BatchedDataModule):
+    """A subclass says how a listing is divided, and makes the splits from the pixels."""
+
+    def __init__(
+        self,
+        source: ImageSource,
+        augment: Augmentation,
+        val_fraction: float,
+        test_fraction: float,
+        split_seed: int,
+        num_workers: int | None,
+        keep_on_device: bool,
+    ) -> None:
+        super().__init__()
+        require_at_least(0, num_workers=num_workers)
+        require_between(0, 0.9, val_fraction=val_fraction, test_fraction=test_fraction)
+        self.source, self.augment = source, augment
+        self.fractions, self.split_seed = {"test": test_fraction, "val": val_fraction}, split_seed
+        self.num_workers, self.keep_on_device = num_workers, keep_on_device
+        self.splits: dict[str, Any] = {}
+        self.listing = Listing.of({})
+        self.rows: Rows = {}
+        self.notes: list[str] = []  # what was left out, and why
+
+    def classes_for(self, listing: Listing, model: DataSpec | None) -> tuple[str, ...]:
+        """The classes that labels number. ``model`` is given if the data must have that model's."""
+        return listing.names
+
+    def divide(
+        self, images: LabelledImages, known: Identities, record: SplitRecord | None, new_to: str | None
+    ) -> tuple[Rows, list[str]]:
+        """Each split's rows, and notes on what was left out. ``new_to`` is the split for all that is new to a model."""
+        raise NotImplementedError
+
+    def make_splits(self, evaluated: LabelledImages, training: LabelledImages) -> None:
+        raise NotImplementedError
+
+    def record(self, images: np.ndarray, earlier: SplitRecord | None) -> SplitRecord:
+        raise NotImplementedError
+
+    def training_images(self, everything: LabelledImages) -> LabelledImages:
+        return everything.subset(torch.from_numpy(self.rows["train"]))
+
+    def load(self, model: DataSpec | None, stage: str) -> DataSpec:
+        split = model.split if model else None
+        if model is None or not isinstance(split, UnrecordedSplit):
+            if model is not None and split is None and stage in EVALUATED:
+                say("note: the model has no record of its training images, so none can be kept out of this split")
+            return self._load(model, stage, split)  # type: ignore[arg-type]
+        if spec := self.load_as_format_1(model, stage):
+            return spec
+        changed = "The checkpoint has format 1, which lists no images, and this is not the very data that it trained on"
+        if stage not in EVALUATED:
+            warnings.warn(f"{changed}. Any that it did train on may now be in the test.", stacklevel=1)
+            return self._load(model, stage, None)
+        if EVALUATED[stage] not in self.source.list(model.names).splits:
+            raise InputError(
+                f"{changed}, so they cannot be kept out of its test. Restore that data, or give a folder with new "
+                f"images as {EVALUATED[stage]}/CLASS/image.png."
+            )
+        return self._load(model, stage, SplitRecord.of(np.empty(0, FINGERPRINT)))
+
+    def load_as_format_1(self, model: DataSpec, stage: str) -> DataSpec | None:
+        """The split that such a model had, if this is its data: then its training images have the mean it stored."""
+        assert isinstance(model.split, UnrecordedSplit)
+        assert model.preprocessing is not None
+        try:
+            self.listing = self.source.list(format_1=True)
+            unread = LabelledImages.of(torch.empty(0), self.listing.labels, self.classes_for(self.listing, model))
+            self.rows, _ = self.divide(unread, Identities.all_new(len(self.listing)), None, None)
+            preprocessor = Preprocessor(model.preprocessing, model.in_channels, None, self.source.resized_crop)
+            pictures = Pictures(self.listing.keys, preprocessor, self.listing.read)
+            mean = model.split.mean and self.training_images(replace(unread, pixels=pictures)).describe().mean
+        except InputError:
+            return None
+        if not np.allclose(mean, model.split.mean, rtol=0, atol=2e-5):
+            return None
+        return self._load(model, stage, None, format_1=True)
+
+    def _load(self, model: DataSpec | None, stage: str, record: SplitRecord | None, format_1: bool = False) -> DataSpec:
+        kept = None if stage == "finetune" else model  # whose classes and preprocessing the data must have
+        new_to = EVALUATED.get(stage) if record else None
+        if not format_1:
+            self.listing = self.source.list(model.names if model and stage in EVALUATED else ())
+        listing = self.listing
+        everything = LabelledImages.of(torch.empty(0), listing.labels, self.classes_for(listing, kept))
+        collection = ImageCollection(self.source, listing, model, fine_tuning=stage == "finetune")
+        plan = None
+        if record is None:  # what follows from names alone is said, or refused, before any waiting
+            self.rows, _ = self.divide(everything, Identities.all_new(len(listing)), None, None)
+            plan = self._describe_split(None)
+        say(self._describe_classes(), *filter(None, [plan]), collection.describe(), *_left_out(listing.notes))
+
+        fingerprints = collection.scan()
+        known = Identities.all_new(len(listing)) if format_1 else Identities.of(fingerprints, record, listing.published)
+        self.rows, notes = self.divide(everything, known, record, new_to)
+        self.notes = [*listing.notes, *notes]
+        final = self._describe_split(record)
+        say(*_describe_copies(listing, known), *_left_out(notes), *([final] if final != plan else []), *self.remarks())
+
+        pixels = collection.pixels(torch.from_numpy(self.rows["train"]))
+        evaluated, training = (replace(everything, pixels=own) for own in pixels)
+        self.make_splits(evaluated, training)
+        if model and stage in EVALUATED:
+            spec = replace(model, in_channels=evaluated.pixels.shape[1], mean=(), std=())
+        elif len(self.rows["train"]):
+            spec = self.training_images(evaluated if self.source.train_transform else training).describe()
+        else:
+            raise InputError("No training images are left; see what was left out. Add some that the test lacks.")
+        split = self.record(recorded(fingerprints, self.rows, record), record)
+        return replace(spec, preprocessing=collection.preprocessing, split=split)
+
+    def _describe_classes(self) -> str:
+        counts = Counter(self.listing.labels)
+        if len(counts) <= CLASSES_NAMED:
+            classes = ", ".join(f"{name} {counts[name]:,}" for name in self.listing.names)
+        else:
+            classes = f"{min(counts.values()):,} to {max(counts.values()):,} each ({first_few(self.listing.names)})"
+        images = f"{counted(len(self.listing), 'image')} in {counted(len(counts), 'class')}"
+        return f"data: {self.source.name}, {images}: {classes}"
+
+    def _describe_split(self, record: SplitRecord | None) -> str:
+        drawn = f"drawn with split_seed {self.split_seed}" if record is None else "by the model's record"
+        drawn = "as published" if self.listing.class_splits else drawn
+        sizes = []
+        for split in SPLITS:
+            if len(rows := self.rows.get(split, ())):
+                given = self.listing.origins.get(split) if self.listing.splits[rows[0]] == split else None
+                origin = given or ("the rest" if split == "train" else drawn)
+                sizes.append(f"{split} {self.describe_size(split)} ({origin})")
+        return f"split: {', '.join(sizes)}"
+
+    def describe_size(self, split: str) -> str:
+        return f"{len(self.rows[split]):,}"
+
+    def remarks(self) -> list[str]:
+        """What else a user should know of the split."""
+        return []
+
+    def split_table(self) -> Iterator[tuple[str, str, str]]:
+        """Each image's path, class and split."""
+        splits = np.full(len(self.listing), "unused")
+        for split, rows in self.rows.items():
+            splits[rows] = split
+        return zip(map(self.listing.name_of, range(len(splits))), self.listing.labels, splits.tolist(), strict=True)
+
+
+def _left_out(notes: Iterable[str]) -> list[str]:
+    return [f"left out: {note}" for note in notes]
+
+
+def _describe_copies(listing: Listing, known: Identities) -> list[str]:
+    pictures = len(np.unique(known.pictures))
+    if pictures == len(listing):
+        return []
+    disputed = len(set(zip(known.pictures.tolist(), listing.labels, strict=True))) - pictures
+    labels = f"; {disputed:,} of them under another label" if disputed else ""
+    return [f"copies: {counted(len(listing) - pictures, 'image')} repeat another{labels}. Copies never cross splits."]

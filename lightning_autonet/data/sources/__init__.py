@@ -1,0 +1,1 @@
+"""Where labelled images and text come from: listing them, and decoding them."""

@@ -1,0 +1,153 @@
+"""Decoding image files, with every band and every bit that they have."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import imagecodecs
+import numpy as np
+import pillow_heif
+import tifffile
+import torch
+from PIL import ExifTags, Image, ImageOps
+from torch import Tensor
+
+from lightning_autonet.core.errors import InputError
+from lightning_autonet.core.spec import MAX_INPUT_CHANNELS
+
+# An 8-bit image; raw values [H, W, C] of more bits, still to be scaled; or a tensor [C, H, W] of bytes or floats.
+Picture = Image.Image | np.ndarray | Tensor
+File = str | Path | IO[bytes]
+MAX_VALUES = 178_956_970  # Pillow's limit on pixels
+LARGEST_MEASUREMENT = 1e30  # rasters mark missing data with the largest float
+
+
+class Header(NamedTuple):
+    size: tuple[int, int]  # height and width, once upright
+    channels: int  # 3 for any 8-bit image, since only its pixels show whether it is grey
+    is_raw: bool
+
+
+@contextmanager
+def _reading(file: object) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # decoders answer a damaged file with errors of any kind
+        raise InputError(f"Cannot read the image {file} ({error}). Replace or remove it.") from error
+
+
+def _open(file: File) -> Image.Image:
+    if "HEIF" not in Image.OPEN:
+        pillow_heif.register_heif_opener()
+    return Image.open(file)
+
+
+def read_header(file: str, force_8_bit: bool = False) -> Header:
+    with _reading(file):
+        if not force_8_bit and (pages := _beyond_pillow(file)):
+            channels = sum(page.samplesperpixel for page in pages)
+            return Header((pages[0].imagelength, pages[0].imagewidth), channels, pages[0].dtype != np.uint8)
+        with _open(file) as image:
+            has_exif = "exif" in image.info  # to look for it elsewhere, Pillow would decode a PNG
+            is_sideways = has_exif and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            size = image.size if is_sideways else image.size[::-1]
+            if force_8_bit or not (_is_deep_grey(image) or _is_deep_colour(image)):
+                return Header(size, 3, False)
+            return Header(size, 1 if _is_deep_grey(image) else 3, True)
+
+
+def header_of(picture: Picture) -> Header:
+    if isinstance(picture, Tensor):
+        return Header((picture.shape[1], picture.shape[2]), len(picture), False)
+    if isinstance(picture, np.ndarray):
+        return Header((picture.shape[0], picture.shape[1]), picture.shape[2], True)
+    return Header(picture.size[::-1], 3, False)
+
+
+def read_picture(file: File, least_side: int | None = None, force_8_bit: bool = False, name: object = None) -> Picture:
+    """With ``least_side``, a large JPEG is decoded at a smaller scale, which is several times as fast."""
+    with _reading(name or file):
+        if not force_8_bit and isinstance(file, str) and _beyond_pillow(file):
+            return _read_bands(file)
+        with _open(file) as image:
+            if not force_8_bit and _is_deep_colour(image):  # of which Pillow would keep the upper eight bits
+                return imagecodecs.png_decode(Path(str(file)).read_bytes())[..., :3]
+            image.info["stored_size"] = image.size
+            if least_side:
+                image.draft(None, (least_side, least_side))
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+            return image if force_8_bit else as_picture(image, name or file)
+
+
+def as_picture(image: Image.Image, name: object) -> Picture:
+    return _checked(np.asarray(image)[..., None], name) if _is_deep_grey(image) else image
+
+
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _is_deep_colour(image: Image.Image) -> bool:
+    return image.format == "PNG" and str(image.tile[0].args).startswith(("RGB;16", "RGBA;16"))  # type: ignore[attr-defined]
+
+
+def _beyond_pillow(file: str) -> list[tifffile.TiffPage]:
+    """The pages of a TIFF, unless it is a single picture of at most eight bits."""
+    if not file.lower().endswith((".tif", ".tiff")):
+        return []
+    try:
+        with tifffile.TiffFile(file) as tiff:
+            pages = _full_pages(tiff)
+    except tifffile.TiffFileError:  # another format under this ending, or damage that Pillow will name
+        return []
+    if not pages:
+        return []
+    first = pages[0]
+    colours = {tifffile.PHOTOMETRIC.RGB: 3, tifffile.PHOTOMETRIC.YCBCR: 3, tifffile.PHOTOMETRIC.SEPARATED: 4}
+    alphas = min(1, sum(kind != tifffile.EXTRASAMPLE.UNSPECIFIED for kind in first.extrasamples))
+    has_bands = first.samplesperpixel > colours.get(first.photometric, 1) + alphas  # type: ignore[call-overload]
+    if len(pages) == 1 and not has_bands and first.dtype in (np.uint8, np.bool_):
+        return []
+    if len(pages) > 1 and any(page.shape != first.shape or page.samplesperpixel > 1 for page in pages):
+        raise InputError(
+            f"{file} has {len(pages)} pages that are not single bands of one size, so they cannot be its channels. "
+            "Save each page as a file of its own."
+        )
+    if len(pages) > MAX_INPUT_CHANNELS or len(pages) * math.prod(first.shape) > 3 * MAX_VALUES:
+        raise InputError(f"{file} has {len(pages)} pages shaped {first.shape}, which is too large. Cut it into tiles.")
+    return pages
+
+
+def _full_pages(tiff: tifffile.TiffFile) -> list[tifffile.TiffPage]:
+    """Without previews and masks."""
+    return [page for page in (page.aspage() for page in tiff.pages) if not (page.is_reduced or page.is_mask)]
+
+
+def _read_bands(file: str) -> Picture:
+    with tifffile.TiffFile(file) as tiff:
+        pages = _full_pages(tiff)
+        parts = [np.moveaxis(page.asarray(), 0, 2) if page.axes == "SYX" else page.asarray() for page in pages]
+    bands = np.dstack(parts)
+    if bands.shape[:2] != (pages[0].imagelength, pages[0].imagewidth) or bands.ndim != 3:
+        raise InputError(f"{file} is a volume shaped {bands.shape}. Save its bands as pages.")
+    return torch.from_numpy(bands).permute(2, 0, 1) if bands.dtype == np.uint8 else _checked(bands, file)
+
+
+def _checked(values: np.ndarray, name: object) -> np.ndarray:
+    if values.dtype.kind == "f" and not (np.abs(values) < LARGEST_MEASUREMENT).all():
+        raise InputError(f"The image {name} has NaN, infinite or no-data values. Fill them in, or remove it.")
+    return values
+
+
+def in_eight_bits(image: Image.Image) -> Image.Image:
+    """Grey or RGB, as a viewer would show it on a white page."""
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
+        return Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    return image if image.mode in ("L", "RGB") else image.convert("L" if image.mode == "1" else "RGB")

@@ -1,0 +1,31 @@
+"""Matching Networks as a whole job."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning import LightningDataModule
+
+from lightning_autonet.core.console import is_main_process
+from lightning_autonet.core.files import write_json
+from lightning_autonet.core.method import Method
+from lightning_autonet.data.episodic_datamodule import EpisodicDataModule
+from lightning_autonet.matching.figures import plot_episode
+from lightning_autonet.matching.module import MatchingNetwork
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class MatchingMethod(Method):
+    module = MatchingNetwork
+    name = "matching"
+
+    def finish_stage(self, model: MatchingNetwork, data: LightningDataModule, folder: Path) -> dict[str, Any]:
+        if isinstance(data, EpisodicDataModule) and is_main_process():
+            write_json(folder / "classes.json", data.class_names())
+        return {}
+
+    def figures(self, model: MatchingNetwork, data: LightningDataModule, folder: Path | None) -> dict[str, "Figure"]:
+        if not isinstance(data, EpisodicDataModule) or "test" not in data.splits or model.spec.text:
+            return {}
+        return {"A test episode": plot_episode(model, data.samplers("test")[0].draw([0]))}
