@@ -19,7 +19,7 @@ torch.set_num_threads(1)  # the tests themselves run in parallel
 def isolated(tmp_path, monkeypatch):
     """Each test starts seeded, in an empty folder, and leaves no environment variable of Lightning's behind."""
     monkeypatch.chdir(tmp_path)
-    torch.manual_seed(0)
+    torch.manual_seed(int(os.environ.get("AUTONET_TEST_SEED", 0)))  # other seeds show whether a test has a margin
     before = dict(os.environ)
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
     os.environ.update({f"WANDB_{name}_DIR": str(tmp_path / "wandb-home") for name in ("CACHE", "CONFIG", "DATA")})
@@ -53,12 +53,6 @@ def downloads():
 @pytest.fixture(scope="session")
 def pretrained(downloads):
     return "timm/resnet18.a1_in1k"
-
-
-@pytest.fixture
-def fast_routes(monkeypatch):
-    """Small tensors take the routes that are otherwise kept for large ones."""
-    monkeypatch.setattr("lightning_autonet.core.kernels.LEAST_ELEMENTS", 0)
 
 
 @pytest.fixture

@@ -13,7 +13,6 @@ from PIL import Image
 from torch.utils.data import TensorDataset
 
 import lightning_autonet as autonet
-from lightning_autonet.cli import main
 
 ROOT = Path(__file__).parents[1]
 QUICK_SEARCH = {"controller_updates": 1, "candidates": 4, "finalists": 2}
@@ -101,6 +100,8 @@ def assert_same_state(first, second):
 
 def cli(line, *more):
     """Run the real command line, and return the newest run folder."""
+    from lightning_autonet.cli import main
+
     main([*line.split(), *map(str, more)])
     return max(Path("runs").glob("*"), key=lambda folder: folder.stat().st_mtime_ns, default=None)
 
