@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.loggers import WandbLogger
 
-from lightning_autonet.cli.folder import RunFolder, is_main_process
+from lightning_autonet.core.console import is_main_process
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.files import read_text, write_text
+from lightning_autonet.experiments.folder import RunFolder
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

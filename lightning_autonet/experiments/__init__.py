@@ -1,0 +1,1 @@
+"""Whole jobs and studies: plain configuration in, a folder of results out."""

@@ -1,0 +1,167 @@
+"""The same job over several seeds, beside its baselines. A study is a list of trials, each a plain configuration."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from lightning_autonet.core.console import is_main_process, say
+from lightning_autonet.core.drawing import save_figure
+from lightning_autonet.core.errors import InputError, require_between
+from lightning_autonet.core.files import read_json, write_json, write_records
+from lightning_autonet.core.method import Config, Trial
+from lightning_autonet.experiments.factory import ObjectFactory, class_of
+from lightning_autonet.experiments.folder import RunFolder
+from lightning_autonet.experiments.job import ConfigSource, Job
+from lightning_autonet.experiments.quiet import quietly
+from lightning_autonet.experiments.result import Result
+from lightning_autonet.experiments.resuming import saying_how_to_resume
+from lightning_autonet.experiments.run import Execution
+from lightning_autonet.experiments.scoring import model_and_data
+from lightning_autonet.randwire.graphs import Wiring
+from lightning_autonet.randwire.network import Operation
+from lightning_autonet.report.study import plot_study, summarize_arms, table, verdict, write_study_page
+
+MAX_REPEATS = 1000
+
+
+@dataclass(frozen=True)
+class Study:
+    """What to compare.
+
+    Args:
+        seeds: Repeats of everything, with seeds counting up from seed_everything.
+        random: ENAS: random architectures to retrain for each seed.
+        mutations: ENAS: copies of each derived architecture to retrain with one choice changed.
+        swaps: ENAS: operations to replace throughout each derived architecture, at equal size, as {old: new}.
+        generators: RandWire: random graph models to compare, in place of the job's own.
+        operations: RandWire: node operations to compare. Set the model's target_macs to give them equal cost.
+    """
+
+    seeds: int = 3
+    random: int = 2
+    mutations: int = 0
+    swaps: dict[str, str] = field(default_factory=dict)
+    generators: list[Wiring] = field(default_factory=list)
+    operations: list[Operation] = field(default_factory=list)
+
+
+def compare(
+    config: ConfigSource | Sequence[ConfigSource] | None = None, overrides: Mapping[str, Any] | None = None
+) -> Result:
+    """Run a job over several seeds beside its baselines: ``compare("enas/digits", {"study.seeds": 5})``.
+
+    Args:
+        config: As for ``run``.
+        overrides: As for ``run``, with the study's options as "study.NAME". With "ckpt_path", a study goes on.
+    """
+    with quietly():
+        return compare_job(Job.parse(config, overrides, Study))
+
+
+def compare_job(job: Job) -> Result:
+    method, make, study = job.method, ObjectFactory(), job.config["study"]
+    _check_options(job)
+    config = method.prepare({name: value for name, value in job.config.items() if name != "study"})
+    seeds = range(config["seed_everything"], config["seed_everything"] + study["seeds"])
+    planned = [method.trials(config | {"seed_everything": seed}, study, make) for seed in seeds]
+    model, data, _ = model_and_data(Job(planned[0][0].config), make)  # what would fail in a trial is refused now
+    if is_main_process():
+        data.prepare_data()
+        if hasattr(data, "splits") and not len(data.splits.get("test", ())):
+            raise _no_test_data()
+
+    executor = _Executor(job, _folder_of(job), make)
+    job.save(executor.folder)
+    trials: list[Trial] = []
+    with saying_how_to_resume("compare", executor.folder):
+        for number, repeat in enumerate(planned, 1):
+            say(f"Repeat {number} of {len(planned)}")
+            finished = executor.run(repeat)
+            trials += finished + executor.run([t for first in finished for t in method.baselines(first, study, make)])
+    own_arms = {trial.arm for repeat in planned for trial in repeat}
+    return _conclude(job, trials, own_arms, executor.folder, model.monitor[1], make)
+
+
+def _check_options(job: Job) -> None:
+    study = job.config["study"]
+    require_between(1, MAX_REPEATS, seeds=study["seeds"])
+    require_between(0, MAX_REPEATS, random=study["random"], mutations=study["mutations"])
+    for name, default in asdict(Study()).items():
+        if name not in ("seeds", *job.method.study_options) and study[name] and study[name] != default:
+            raise InputError(f"study.{name} does not apply to {class_of(job.config, 'model').kind}. Leave it out.")
+
+
+def _no_test_data() -> InputError:
+    return InputError("A comparison needs test data, but there is none. Set the data's test_fraction above 0.")
+
+
+def _folder_of(job: Job) -> RunFolder:
+    if job.ckpt_path is None:
+        return RunFolder.create(job.config["trainer"]["default_root_dir"], "compare")
+    folder = RunFolder.around(Path(job.ckpt_path).expanduser())
+    if folder is None or "study" not in (folder.saved_config() or {}):
+        raise InputError(f"{job.ckpt_path} is not the folder of a study. Give the folder that compare made.")
+    return folder
+
+
+class _Executor:
+    """Runs trials one after another, each in its own folder. Those that have finished before are only read."""
+
+    def __init__(self, job: Job, folder: RunFolder, make: ObjectFactory) -> None:
+        self.wandb, self.folder, self.make = job.wandb, folder, make
+        self.repeats: Counter[str] = Counter()
+
+    def run(self, trials: Sequence[Trial]) -> list[Trial]:
+        return [self._run_one(trial) for trial in trials]
+
+    def _run_one(self, trial: Trial) -> Trial:
+        arm = re.sub(r"[^\w.=]+", "-", trial.arm).strip("-")
+        self.repeats[name := f"{arm}-seed{trial.seed}"] += 1
+        folder = self.folder.stage(name if self.repeats[name] == 1 else f"{name}-{self.repeats[name]}")
+        if folder.results.exists():
+            return replace(trial, folder=folder.path, results=read_json(folder.results))
+        say(f"== {folder.path.name}")
+        result = Execution(Job(trial.config, wandb=self.wandb), folder, self.make).run()
+        self.folder = RunFolder(result.folder.parent)  # as the main process knows it
+        return replace(trial, folder=result.folder, results=result.results)
+
+
+def _conclude(
+    job: Job, trials: list[Trial], own_arms: set[str], folder: RunFolder, mode: str, make: ObjectFactory
+) -> Result:
+    scores = trials[0].results
+    metric = next((name for name in ("test/accuracy", "test/perplexity", *scores) if _is_test(name, scores)), None)
+    if metric is None:
+        raise _no_test_data()
+    arms = summarize_arms(trials, metric)
+    results = {f"{arm['arm']}/{name}": value for arm in arms for name, value in arm.items() if name != "arm"}
+    further, lines = job.method.conclusions(trials, metric, make)
+    for other in dict.fromkeys(trial.arm for trial in trials if trial.arm not in own_arms):
+        further[f"verdict/{other}"] = verdict(trials, trials[0].arm, other, metric, mode)
+        lines.append(further[f"verdict/{other}"])
+    results |= further
+    if is_main_process():
+        runs, figure = folder.path / "runs.csv", plot_study(trials, metric)
+        write_records(runs, [{"arm": t.arm, "seed": t.seed, "folder": t.folder.name, **t.results} for t in trials])
+        save_figure(figure, folder.path / "comparison.svg")
+        write_study_page(folder.report, arms, metric, lines, figure)
+        write_json(folder.results, results)
+        with job.tracked("compare", folder) as tracker:
+            tracker.summary(results)
+            tracker.table("results", arms)
+            tracker.files([runs, folder.path / "comparison.svg"])
+    say(table(arms, metric), *lines, f"files: {folder.path}")
+    best = _best_in_validation([trial for trial in trials if trial.arm in own_arms], metric, mode)
+    return Result(results, folder.path, model_and_data(Job(best.config, str(best.folder)), make)[0].eval())
+
+
+def _is_test(name: str, scores: Config) -> bool:
+    return name in scores and name.startswith("test/")
+
+
+def _best_in_validation(trials: list[Trial], metric: str, mode: str) -> Trial:
+    name = metric.replace("test/", "val/")
+    return (max if mode == "max" else min)(trials, key=lambda trial: trial.results.get(name, 0))

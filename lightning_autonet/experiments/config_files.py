@@ -1,0 +1,108 @@
+"""Finding the files behind --config and --ckpt_path, and checking them before the parser sees them."""
+
+import json
+import pydoc
+import re
+import sys
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from lightning_autonet.core.errors import InputError
+from lightning_autonet.core.files import parse_yaml, read_text
+from lightning_autonet.core.method import Config, Method
+from lightning_autonet.experiments.folder import RunFolder
+from lightning_autonet.experiments.locations import with_data_found
+from lightning_autonet.experiments.presets import preset_files
+
+_IMPORTABLE = re.compile(r"[^\W\d]\w*(\.\w+)+")
+# The values of these may look importable, as book.txt does.
+_TEXT = ("root", "labels", "default_root_dir", "architecture", "init_from", "class_names", "group_by")
+_SECTIONS = ("model", "data", "trainer", "study", "init_args")
+
+
+def with_configs_resolved(arguments: Sequence[str]) -> list[str]:
+    """Presets become their files. A checkpoint given without any --config brings that of its run."""
+    resolved: list[str] = []
+    for argument in arguments:
+        resolved += argument.split("=", 1) if argument.startswith(("--config=", "--ckpt_path=")) else [argument]
+    configs = [place + 1 for place, argument in enumerate(resolved[:-1]) if argument in ("--config", "-c")]
+    for place in configs:
+        resolved[place] = _checked(resolved[place])
+    if not configs and (checkpoint := _value_of("ckpt_path", resolved)):
+        root = _value_of("data.root", resolved) or _value_of("data.init_args.root", resolved)
+        if (config := config_beside(Path(checkpoint).expanduser(), root)) is not None:
+            return ["--config", _inline(config), *resolved]
+    return resolved
+
+
+def config_beside(checkpoint: Path, new_root: str | None = None) -> Config | None:
+    """The configuration of the run that a checkpoint lies in, with its data wherever that is now."""
+    folder = RunFolder.place_of(checkpoint)
+    config = folder.saved_config()
+    if config is None:
+        return None
+    _require_only_our_classes(config, folder.config)
+    return with_data_found(config, folder.path, new_root)
+
+
+def _value_of(option: str, arguments: Sequence[str]) -> str | None:
+    values = [after for before, after in pairwise(arguments) if before == f"--{option}"]
+    values += [argument.partition("=")[2] for argument in arguments if argument.startswith(f"--{option}=")]
+    return values[-1] if values else None
+
+
+def _checked(name: str) -> str:
+    """What to give the parser: a file's path, or its content."""
+    if name.lstrip().startswith("{"):  # the configuration itself, which LightningCLI also takes
+        _check_sections(parse_yaml(name, "--config"), "--config")
+        return name
+    path = Path(name).expanduser()
+    if not path.exists() or path.is_dir():
+        preset = name.removeprefix("configs/").removesuffix(".yaml")
+        if preset not in preset_files():
+            raise InputError(
+                f"--config {name} is neither a file nor a preset. The presets are {', '.join(preset_files())}."
+            )
+        path = preset_files()[preset]
+    text = read_text(path)
+    config = parse_yaml(text, path)
+    _check_sections(config, path)
+    # The parser would read the file in the locale's encoding, and could not read a pipe again.
+    return str(path) if path.is_file() and path.read_bytes() == text.encode("ascii", "replace") else _inline(config)
+
+
+def _inline(config: Config) -> str:
+    return json.dumps(config, ensure_ascii=False, default=str)
+
+
+def _check_sections(config: Any, name: object) -> None:
+    if not isinstance(config, dict) or not config:
+        raise InputError(f"{name} holds no settings. It should have sections such as model:, data: and trainer:.")
+    if isinstance(config.get("model"), dict) and isinstance(model := config["model"].get("class_path"), str):
+        try:
+            pydoc.locate(model)  # a Method in the model's file adds its options on being imported
+        except pydoc.ErrorDuringImport as error:
+            raise InputError(f"Cannot import {model}: {error.value}. Correct that file.") from error
+    sections = {*_SECTIONS, *(section for method in Method.registered.values() for section in method.sections)}
+    level = [("", config)]
+    while level:
+        entries = [(f"{above}{key}", key, value) for above, part in level for key, value in part.items()]
+        if empty := [whole for whole, key, value in entries if value is None and key in sections]:
+            raise InputError(f"The section {empty[0]} in {name} is empty. Indent its settings under it, or remove it.")
+        level = [(f"{whole}.", value) for whole, _, value in entries if isinstance(value, dict)]
+
+
+def _require_only_our_classes(config: Any, path: Path) -> None:
+    """A configuration can construct any class, so one that the user did not name is trusted with ours alone."""
+    for key, value in config.items() if isinstance(config, dict) else enumerate(config):
+        if isinstance(value, dict) or (isinstance(value, list) and key != "class_names"):
+            _require_only_our_classes(value, path)
+        elif isinstance(value, str) and _IMPORTABLE.fullmatch(value) and key not in _TEXT and not _is_ours(value):
+            raise InputError(f"{path} names the class {value}. If you trust it, say so with --config {path}.")
+
+
+def _is_ours(class_path: str) -> bool:
+    package, _, name = class_path.partition(".")
+    return package == "lightning_autonet" and name[0].isupper() and name in sys.modules[package].__all__
