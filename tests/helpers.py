@@ -64,13 +64,13 @@ def optional(package):
     return importlib.import_module(package) if os.environ.get("CI") else pytest.importorskip(package)
 
 
-def small_job(name):
+def small_job(name, **settings):
     """A tiny module of each kind, with dropout wherever it can have any, and data for it."""
     if name == "matching":
         data = autonet.EpisodicDataModule(
             patterns(12, 6), n_way=3, n_query=2, train_episodes=6, val_episodes=5, test_episodes=7, augment=SHIFT
         )
-        return autonet.MatchingNetwork(full_context=True), data
+        return autonet.MatchingNetwork(**{"full_context": True} | settings), data
     if name.endswith("text"):
         space = autonet.RecurrentSpace(nodes=3, hidden_size=8)
         data = autonet.TextDataModule(root=write_text(), batch_size=16, window=8)
@@ -78,10 +78,10 @@ def small_job(name):
         space = autonet.MicroSpace(layers=1, channels=4, nodes=2, drop_path=0.2)
         data = autonet.ImageDataModule(patterns(3, 23), batch_size=8, augment=SHIFT)
     if name == "randwire":
-        return autonet.RandWire(channels=4, nodes=5, dropout=0.1, edge_drop=0.5), data
+        return autonet.RandWire(channels=4, nodes=5, **{"dropout": 0.1, "edge_drop": 0.5} | settings), data
     if name.startswith("search"):
-        return autonet.ENASSearch(space, controller_every=4, uniform_warmup=0.1, **QUICK_SEARCH), data
-    return autonet.ENASRetrain(random_architecture(space), average_from=0.3), data
+        return autonet.ENASSearch(space, controller_every=4, uniform_warmup=0.1, **QUICK_SEARCH | settings), data
+    return autonet.ENASRetrain(random_architecture(space), **{"average_from": 0.3} | settings), data
 
 
 SHIFT = autonet.Augmentation(shift=0.2)

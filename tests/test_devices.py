@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch._inductor.metrics
 import torch.distributed as dist
 from lightning import Callback
 from lightning.pytorch.plugins import MixedPrecision
 
 import lightning_autonet as autonet
-from lightning_autonet.core.tasks import Classification, LanguageModelling
-from lightning_autonet.matching.network import matching_loss
+from lightning_autonet.core.progress import BATCHES_BETWEEN_NAN_CHECKS
 from tests.helpers import (
     BRIEF,
     BRIEF_ENAS,
@@ -45,10 +45,15 @@ class CompareRanks(Callback):
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         assert not torch.equal(*everyones(batch[0].cpu()))
 
-    def on_validation_end(self, trainer, module):
+    def compare(self, module):
         assert_same_state(*everyones({name: value.cpu() for name, value in module.state_dict().items()}))
 
+    def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if batch_idx == 0:
+            self.compare(module)
+
     def on_fit_end(self, trainer, module):
+        self.compare(module)
         if isinstance(module, autonet.ENASSearch):
             first, second = everyones(module.derive().choices)
             assert first == second
@@ -126,42 +131,55 @@ def test_training_images_can_stay_on_the_device(job, device):
         torch.testing.assert_close(images.cpu(), expected, atol=1e-4, rtol=0)
 
 
-def training_loss(job, device):
-    """A function for the loss of one training step, with the network and a batch on ``device``."""
+def training_step(job, device):
+    """A function that takes the module's own step, hooks and clipping included, on ``device``."""
     model, data = small_job(job)
-    trainer(limit_train_batches=1, limit_val_batches=0).fit(model, data)
+    fitted = trainer(limit_train_batches=2, limit_val_batches=0)
+    fitted.fit(model, data)
     batch = [part.to(device) if torch.is_tensor(part) else part for part in next(iter(data.train_dataloader()))]
-    network = model.network.to(device).train()
-    if job == "matching":
-        return lambda: matching_loss(network.attend(*network.embed_episodes(*batch[::2])), *batch[1::2])
-    child = model.child(random_architecture(model.space).choices) if job.startswith("search") else network
-    return lambda: (LanguageModelling() if model.spec.text else Classification()).loss(child, batch)
+    model.network.to(device).train()
+    if job.startswith("search"):
+        model._children()  # the controller samples once for many steps
+    optimizer, logged = torch.optim.AdamW(model.network.parameters()), {}
+    model.log = lambda name, value, **_: logged.update({name: value})  # Lightning's works only inside its loop
+
+    def step():
+        loss = model.training_step(batch, 1)
+        loss.backward()
+        if not model.spec.text:  # whose gradients are looked at in every step
+            model.on_before_optimizer_step(optimizer)
+        assert logged["train/loss"] is loss
+        return loss
+
+    fitted.fit_loop.epoch_loop.batch_progress.is_last_batch = False
+    return model, step
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_a_training_step_reads_no_value_from_the_device(job, monkeypatch):
-    step = training_loss(job, "meta")  # which has shapes alone, so that reading a value raises
+def test_a_training_step_reads_no_value_from_the_device_but_for_the_rare_nan_check(job, monkeypatch):
+    model, step = training_step(job, "meta")  # which has shapes alone, so that reading a value raises
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # and no autocast to turn off
-    loss = step()
-    loss.backward()
-    assert loss.is_meta
+    assert step().is_meta
+    if job != "search-text":  # where the check of the gradients takes its place
+        model.progress.batches = BATCHES_BETWEEN_NAN_CHECKS
+        with pytest.raises(RuntimeError, match="meta"):
+            step()
 
 
 @gpu
 @pytest.mark.parametrize("job", JOBS)
 def test_a_training_step_never_waits_for_the_gpu(job):
-    loss = training_loss(job, "cuda")
+    step = training_step(job, "cuda")[1]
     torch.cuda.set_sync_debug_mode("error")
     try:
-        value = loss()
-        value.backward()
+        loss = step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert value.isfinite()
+    assert loss.isfinite()
 
 
 @pytest.mark.parametrize("job", ["randwire", "matching", "retrain", "retrain-text"])
-def test_compile_makes_one_graph_and_the_same_weights(job, monkeypatch):
+def test_compile_traces_one_graph(job, monkeypatch):
     graphs, compile_with = [], torch.compile
 
     def backend(graph, inputs):
@@ -172,9 +190,31 @@ def test_compile_makes_one_graph_and_the_same_weights(job, monkeypatch):
     models = []
     for compiles in (False, True):
         torch.manual_seed(0)
-        model, data = small_job(job)
-        model.compiles = compiles
+        model, data = small_job(job, compile=compiles)
         trainer(limit_train_batches=3, limit_val_batches=0).fit(model, data)
         models.append(model)
     assert 1 <= len(graphs) <= 1 + job.endswith("text")  # a text's first window has no state to carry
+    torch.testing.assert_close(*(model.state_dict() for model in models), atol=1e-4, rtol=1e-3)
+
+
+SMALLEST = {  # Inductor takes seconds for each layer. With no dropout, since it draws other random numbers.
+    "retrain": lambda **settings: autonet.ENASRetrain(random_architecture(autonet.MacroSpace(3, 4, 0.0)), **settings),
+    "randwire": lambda **settings: autonet.RandWire(channels=4, nodes=5, **settings),
+    "matching": autonet.MatchingNetwork,
+}
+
+
+@pytest.mark.parametrize(
+    "job", ["retrain", *(pytest.param(job, marks=pytest.mark.slow) for job in ("randwire", "matching"))]
+)
+def test_inductor_trains_to_the_same_weights(job, monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.compile_threads", 1)
+    torch.compiler.reset()
+    models, kernels = [], torch._inductor.metrics.generated_kernel_count
+    for compiles in (False, True):
+        torch.manual_seed(0)
+        model, data = SMALLEST[job](compile=compiles, optimizer="sgd", lr=0.1), small_job(job)[1]
+        trainer(limit_train_batches=2, limit_val_batches=0).fit(model, data)
+        models.append(model)
+    assert torch._inductor.metrics.generated_kernel_count > kernels
     torch.testing.assert_close(*(model.state_dict() for model in models), atol=1e-4, rtol=1e-3)

@@ -128,12 +128,12 @@ def test_a_loss_of_nan_stops_the_run(job):
 def test_a_checkpoint_carries_its_format_and_a_newer_one_is_refused(job):
     model, data = small_job(job)
     checkpoint = torch.load(saved(model, data, limit_train_batches=1))
-    assert checkpoint["lightning_autonet"]["format"] == 1
-    checkpoint["lightning_autonet"]["format"] = 2
+    assert checkpoint["lightning_autonet"]["format"] == 2
+    checkpoint["lightning_autonet"]["format"] = 3
     torch.save(checkpoint, "newer.ckpt")
-    with pytest.raises(InputError, match=r"format 2, newer than 1\. Upgrade"):
+    with pytest.raises(InputError, match=r"format 3, newer than 2\. Upgrade"):
         type(model).load_from_checkpoint("newer.ckpt")
-    with pytest.raises(InputError, match=r"format 2, newer than 1\. Upgrade"):
+    with pytest.raises(InputError, match=r"format 3, newer than 2\. Upgrade"):
         trainer().fit(*small_job(job), ckpt_path="newer.ckpt")
 
 

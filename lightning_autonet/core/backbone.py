@@ -9,7 +9,7 @@ from lightning_autonet.core.spec import DataSpec
 
 
 class Backbone(ABC):
-    """The description of a feature extractor. Unlike an ``nn.Module``, it fits in YAML and takes its sizes from the data."""
+    """Describes a feature extractor. Unlike an ``nn.Module``, it fits in YAML and takes its sizes from the data."""
 
     @abstractmethod
     def build(self, spec: DataSpec) -> nn.Module:

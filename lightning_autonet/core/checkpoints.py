@@ -118,7 +118,9 @@ def take_network(module: "AutonetModule", source: Source) -> None:
     state = checkpoint["state_dict"]
     restore_config(module, decode_config(state["_extra_state"]) | {"progress": module.get_config()["progress"]})
     try:
-        module.network.load_state_dict({n.removeprefix("network."): state[n] for n in state if n.startswith("network.")})
+        module.network.load_state_dict(
+            {n.removeprefix("network."): state[n] for n in state if n.startswith("network.")}
+        )
     except RuntimeError as error:
         raise InputError("The checkpoint to start from has other layers. Use the settings of its run.") from error
 
@@ -128,7 +130,7 @@ def take_network(module: "AutonetModule", source: Source) -> None:
 
 def keep_arguments(module: "AutonetModule", **objects: Any) -> None:
     """After ``save_hyperparameters``: put plain values in place of these arguments, and of any dataclass."""
-    module.own_objects = [name for name, value in objects.items() if not _is_plain(_plain(value))]
+    module.own_objects = [name for name, value in objects.items() if not _is_plain(plain_value(value))]
     for hyperparameters in (module.hparams, private.logged_hyperparameters(module)):
         plain = plain_arguments(module, dict(hyperparameters) | objects)
         hyperparameters.clear()
@@ -136,10 +138,10 @@ def keep_arguments(module: "AutonetModule", **objects: Any) -> None:
 
 
 def plain_arguments(module: "AutonetModule", arguments: dict[str, Any]) -> dict[str, Any]:
-    return {name: _plain(value) for name, value in arguments.items() if name not in module.own_objects}
+    return {name: plain_value(value) for name, value in arguments.items() if name not in module.own_objects}
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     if not dataclasses.is_dataclass(value) or not type(value).__module__.startswith(f"{KEY}."):
         return value
     fields = dataclasses.asdict(value)  # type: ignore[arg-type]
@@ -152,9 +154,9 @@ def _is_plain(value: Any) -> bool:
 
 
 def _rebuilt(value: Any, annotation: Any) -> Any:
-    """The inverse of ``_plain``. It constructs nothing but our own dataclasses, of the type that the argument has."""
+    """The inverse of ``plain_value``. It constructs nothing but our own dataclasses, of the argument's type."""
     options = typing.get_args(annotation) if isinstance(annotation, types.UnionType) else (annotation,)
-    bases = [cls for cls in options if isinstance(cls, type) and cls.__module__.startswith(f"{KEY}.")]
+    bases: list[Any] = [cls for cls in options if isinstance(cls, type) and cls.__module__.startswith(f"{KEY}.")]
     if not isinstance(value, dict) or not bases:
         return value
     if "class_path" not in value:

@@ -16,7 +16,7 @@ LOGITS_AT_ONCE = 2**18
 
 
 def is_unobserved(x: Tensor, *layers: nn.Module) -> bool:
-    """Whether ``layers`` may be bypassed: no hook waits for them, and nothing traces or transforms the work on ``x``."""
+    """Whether ``layers`` may be bypassed: no hook waits for them, and nothing traces or transforms ``x``."""
     if not isinstance(x, Tensor) or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
     # torch has no public way to ask for either of these.

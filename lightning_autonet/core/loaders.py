@@ -68,6 +68,9 @@ def _with_classes(spec: DataSpec, dataset: Any, stated_count: int | None) -> Dat
     if len(set(names)) == len(names) > 1 and stated_count in (None, len(names)):
         spec = replace(spec, num_classes=len(names), names=names)
     if (targets := getattr(dataset, "targets", None)) is not None and spec.num_classes:
-        counts = Counter(str(int(t) if hasattr(t, "item") else t) for t in (targets if indices is None else map(targets.__getitem__, indices)))
+        counts = Counter(
+            str(int(t) if hasattr(t, "item") else t)
+            for t in (targets if indices is None else map(targets.__getitem__, indices))
+        )
         spec = replace(spec, class_counts=tuple(counts[str(label)] for label in range(spec.num_classes)))
     return spec

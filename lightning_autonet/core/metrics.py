@@ -40,7 +40,8 @@ class EvaluationMetrics:
             endings = [postfix, *([f"{postfix}/dataloader_idx_0"] if several and "_idx_" not in postfix else [])]
             for name, value in collection.compute().items():
                 for whole in (f"{prefix}{name}{ending}" for ending in endings):
-                    module.log(whole, value.float(), prog_bar=whole == module.monitor[0], sync_dist=True)
+                    is_watched = whole == module.monitor[0]
+                    module.log(whole, value.float(), prog_bar=is_watched, sync_dist=True, add_dataloader_idx=False)
         self.collections = {}
 
 
@@ -73,11 +74,17 @@ class ClassScores(Metric):
 
     def compute(self) -> dict[str, Tensor]:
         count, recalls = self.counts.sum(), self.hits / self.counts  # NaN for a class that is absent
-        scores = {"accuracy": self.hits.sum() / count, "balanced_accuracy": recalls.nanmean(), "loss": self.loss / count}
+        scores = {
+            "accuracy": self.hits.sum() / count,
+            "balanced_accuracy": recalls.nanmean(),
+            "loss": self.loss / count,
+        }
         if not self.in_full:
             return scores
         scores |= {"count": count, "majority_accuracy": self.counts.max() / count}
-        scores |= {name: self.loss.new_tensor(end) for name, end in wilson(float(scores["accuracy"]), int(count)).items()}
+        scores |= {
+            name: self.loss.new_tensor(end) for name, end in wilson(float(scores["accuracy"]), int(count)).items()
+        }
         present = self.counts.nonzero().flatten().tolist()
         return scores | {f"recall/{self.names[label]}": recalls[label] for label in present}
 

@@ -1,7 +1,7 @@
 """The base of every module."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -50,9 +50,13 @@ class AutonetModule(LightningModule):
             sizing.build(self)
         return super().__getattr__(name)
 
-    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        sizing.build_if_possible(self)
-        return super().named_parameters(*args, **kwargs)
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        sizing.build_if_possible(self)  # torch finds parameters and buffers this way too
+        return super().named_modules(*args, **kwargs)
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        sizing.build(self)
+        return super().apply(fn)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if sizing.is_running(self) and (self.fine_tuning or not self.trained):  # callbacks copy it before `setup`
@@ -116,7 +120,7 @@ class AutonetModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.run_seed = checkpoints.checked_header(type(self), checkpoint)["run_seed"]
 
-    load_from_checkpoint = classmethod(checkpoints.load_from_checkpoint)  # type: ignore[assignment]
+    load_from_checkpoint: Any = classmethod(checkpoints.load_from_checkpoint)
 
     def init_from(self, checkpoint_path: str | Path) -> Self:
         """Fine-tune: take this checkpoint's network. The next ``fit`` gives it a new head if the classes differ."""

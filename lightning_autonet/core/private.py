@@ -35,7 +35,9 @@ def is_untouched(network: nn.Module) -> bool:
 
 def _marks(network: nn.Module) -> tuple[int, ...]:
     layers, weights = list(network.modules()), list(network.parameters())
-    hooks = sum(len(layer._forward_hooks) + len(layer._forward_pre_hooks) + len(layer._backward_hooks) for layer in layers)
+    hooks = sum(
+        len(layer._forward_hooks) + len(layer._forward_pre_hooks) + len(layer._backward_hooks) for layer in layers
+    )
     writes = sum(0 if weight.is_inference() else weight._version for weight in weights)
     return len(layers), hooks, writes, sum(weight.numel() for weight in weights if weight.requires_grad)
 

@@ -63,6 +63,6 @@ def log_loss(module: "AutonetModule", loss: Tensor, stop_on_nan: bool = True) ->
     module.log("train/loss", loss, prog_bar=True, batch_size=1)
     trainer, batches = module.trainer, module.progress.batches
     is_due = batches % BATCHES_BETWEEN_NAN_CHECKS == 0 or trainer.is_last_batch
-    if stop_on_nan and is_due and not private.is_finding_lr(trainer):
-        if trainer.strategy.reduce_boolean_decision(not loss.isfinite(), all=False):
-            raise InputError(f"The loss is NaN or infinite at batch {batches}. Lower lr, and check the data.")
+    is_checked = stop_on_nan and is_due and not private.is_finding_lr(trainer)
+    if is_checked and trainer.strategy.reduce_boolean_decision(not loss.isfinite(), all=False):
+        raise InputError(f"The loss is NaN or infinite at batch {batches}. Lower lr, and check the data.")

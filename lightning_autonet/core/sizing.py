@@ -52,7 +52,7 @@ class Stated:
             return spec
         if len(stated.mean) not in (0, 1, spec.in_channels) and self.in_channels:
             raise InputError(f"preprocessing has {len(stated.mean)} means for {spec.in_channels} channel(s).")
-        size = stated.image_size or (spec.preprocessing and spec.preprocessing.image_size)
+        size = stated.image_size or (spec.preprocessing.image_size if spec.preprocessing else None)
         return replace(spec, preprocessing=replace(stated, image_size=size))
 
 
@@ -114,7 +114,8 @@ def data_request(module: Any, stage: Any) -> tuple[DataSpec | None, str]:
     return module.spec, "validate" if stage == "validate" else "test"
 
 
-def fit_to_data(module: "AutonetModule") -> None:
+def fit_to_data(module: "AutonetModule") -> DataSpec | None:
+    """It returns what is known of the Trainer's data."""
     trainer = module.trainer
     model, stage = data_request(module, trainer.state.fn)
     is_fitting, datamodule = trainer.state.fn == "fit", trainer.datamodule  # type: ignore[attr-defined]
@@ -135,6 +136,7 @@ def fit_to_data(module: "AutonetModule") -> None:
         check_suits(model, data)
         if is_fitting:
             module.spec = replace(model, split=data.split, class_counts=data.class_counts)
+    return data
 
 
 def mismatch_of_kind(takes_text: bool) -> InputError:
@@ -168,9 +170,9 @@ def _check_statement(stated: Stated, data: DataSpec) -> None:
             f"The model was given {stated.num_classes} classes, but the data has {data.num_classes}, or other ones. "
             "Leave them out, and they are taken from the data."
         )
-    if stated.preprocessing and stated.preprocessing.mean and data.split and data.preprocessing:
-        if not data.preprocessing.mean:
-            raise InputError("The DataModule gives pixels in [0, 1], not what preprocessing states. Leave that out.")
+    gives_plain_pixels = data.split and data.preprocessing and not data.preprocessing.mean
+    if gives_plain_pixels and stated.preprocessing and stated.preprocessing.mean:
+        raise InputError("The DataModule gives pixels in [0, 1], not what preprocessing states. Leave that out.")
 
 
 def _take_data(module: "AutonetModule", data: DataSpec, is_fitting: bool) -> None:

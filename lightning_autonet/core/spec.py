@@ -29,7 +29,7 @@ class DataSpec:
     std: tuple[float, ...] = ()
     text: bool = False
     class_counts: tuple[int, ...] = ()  # of the training images
-    preprocessing: Preprocessing | None = Preprocessing()  # None where the user's own is unknown
+    preprocessing: Preprocessing | None = field(default_factory=Preprocessing)  # None: the user's own, and unknown
     split: SplitRecord | UnrecordedSplit | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -43,7 +43,8 @@ class DataSpec:
     def from_dict(cls, saved: dict[str, Any]) -> Self:
         """The inverse of ``dataclasses.asdict``."""
         preprocessing = saved["preprocessing"] and Preprocessing(**saved["preprocessing"])
-        return cls(**saved | {"preprocessing": preprocessing, "split": split_from_dict(saved["split"])})
+        fields: dict[str, Any] = saved | {"preprocessing": preprocessing, "split": split_from_dict(saved["split"])}
+        return cls(**fields)
 
     @property
     def shape(self) -> tuple[int, int, tuple[int, int]]:

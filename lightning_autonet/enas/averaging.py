@@ -51,7 +51,9 @@ class LateWeightAveraging(WeightAveraging):
 def upgrade_average(checkpoint: dict[str, Any], average: dict[str, Any], network: nn.Module) -> None:
     """Format 1 kept either the training weights or their mean in the network, and listed the others."""
     held = checkpoint["state_dict"]
-    other = held | {f"network.{name}": w for (name, _), w in zip(network.named_parameters(), average["other"], strict=True)}
+    other = held | {
+        f"network.{name}": w for (name, _), w in zip(network.named_parameters(), average["other"], strict=True)
+    }
     mean, current = (held, other) if average["network_holds_average"] else (other, held)
     count = torch.tensor(average["count"])
     checkpoint.update(state_dict=mean, current_model_state=current, averaging_state={"n_averaged": count})

@@ -54,5 +54,3 @@ def _recurrent_cell(cell: recurrent.Cell) -> nx.DiGraph:
         graph.add_edges_from([(source, node)] if node else [])
     graph.add_edges_from((leaf, "mean: h[t]") for leaf in recurrent.leaves(cell))
     return graph
-
-

@@ -38,5 +38,3 @@ def plot_candidates(candidates: list[dict[str, Any]], metric: str) -> "Figure":
     axes.set(xlabel="parameters when retrained", ylabel=f"{metric}, shared weights")
     axes.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
     return figure
-
-

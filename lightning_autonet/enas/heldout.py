@@ -27,8 +27,10 @@ def held_out_batches(loader: Any) -> Batches:
         kept = list(loader or [])
         batches = Batches(kept.__getitem__, len(kept))
     if not len(batches):
-        raise InputError("ENAS takes its rewards from validation data, but there is none. Give it a validation split; "
-            "if its groups are too few for one, set group_by to none.")
+        raise InputError(
+            "ENAS takes its rewards from validation data, but there is none. Give it a validation split; "
+            "if its groups are too few for one, set group_by to none."
+        )
     return batches
 
 

@@ -140,7 +140,9 @@ class ENASSearch(ENASModule):
     def on_fit_start(self) -> None:
         self._held_out = held_out_batches(private.validation_loader(self.trainer))
         self._budget, self._timed_turns = self.budget(), 0
-        self.controller_optimizer.load_state_dict(self.controller_optimizer.state_dict())  # which moves it to the device
+        self.controller_optimizer.load_state_dict(
+            self.controller_optimizer.state_dict()
+        )  # which moves it to the device
 
     @property
     def updates_done(self) -> int:
@@ -162,6 +164,8 @@ class ENASSearch(ENASModule):
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         """The controller's turn follows the weights' step, before any callback can save a checkpoint."""
         super().optimizer_step(*args, **kwargs)
+        if self._held_out is None:  # a Tuner's trial steps, which come before `on_fit_start`
+            return
         if self.progress.share > self.uniform_warmup and self._is_controllers_turn():
             updates = range(self.updates_done, self.updates_done + self.controller_updates)
             rows = [self._train_controller(update) for update in updates]

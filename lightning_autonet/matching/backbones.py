@@ -13,9 +13,9 @@ class FirstConvBN(ConvBN):
     """It makes the largest tensor by far, so on a CPU it pays to take its statistics from the input's patches."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.bn.training and self.has_stock_layers and kernels.is_plain_cpu(x, self.conv, self.bn):
-            if x.shape[1] <= 3 and x.numel() >= kernels.LEAST_ELEMENTS and x.dtype in (torch.float32, torch.float64):
-                return kernels.convolve_and_normalize_patches(x, self.conv, self.bn)
+        may_bypass = self.bn.training and self.has_stock_layers and kernels.is_plain_cpu(x, self.conv, self.bn)
+        if may_bypass and x.shape[1] <= 3 and x.numel() >= kernels.LEAST_ELEMENTS and x.element_size() >= 4:
+            return kernels.convolve_and_normalize_patches(x, self.conv, self.bn)
         return super().forward(x)
 
 

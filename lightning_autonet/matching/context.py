@@ -19,10 +19,9 @@ class SupportContext(nn.Module):
 class QueryContext(nn.Module):
     """f(x, S): an LSTM whose input is the query and what it last read from the support set by attention.
 
-    nn.LSTMCell would multiply the query and the read by their weights again at every step, which triples the work.
+    nn.LSTMCell would multiply the query and the read by their weights again at every step. With hundreds of features
+    or five steps and more, that takes 1.2 to 1.8 times as long.
     """
-
-    doubling: Tensor
 
     def __init__(self, size: int, steps: int) -> None:
         super().__init__()
@@ -31,20 +30,16 @@ class QueryContext(nn.Module):
         self.from_query = nn.Linear(size, 4 * size)
         self.from_read = nn.Linear(size, 4 * size, bias=False)
         self.from_state = nn.Linear(size, 4 * size, bias=False)
-        self.register_buffer("doubling", torch.tensor([1.0, 1, 1, 2]).repeat_interleave(size), persistent=False)
 
     def forward(self, queries: Tensor, support: Tensor) -> Tensor:
         """[E, Q, d] and [E, S, d] to [E, Q, d]."""
-        # tanh(x) is computed as 2σ(2x) − 1, which is three times as fast on a CPU. Hence the doubled gate and cell.
-        query_gates = self.from_query(queries) * self.doubling
-        read_gates = self.from_read(support) * self.doubling  # attending over these equals projecting what was read
-        from_state = self.from_state.weight.T * self.doubling
-        hidden, doubled_cell = queries, torch.zeros_like(queries)
+        query_gates = self.from_query(queries)
+        read_gates = self.from_read(support)  # attending over these equals projecting what was read
+        hidden, cell = queries, torch.zeros_like(queries)
         for _ in range(self.steps):
             attention = (hidden @ support.mT).softmax(2)  # [E, Q, S]
-            gates = torch.baddbmm(query_gates, attention, read_gates).flatten(0, 1)
-            gates = gates.addmm_(hidden.flatten(0, 1), from_state).sigmoid_()
-            keep, write, show, candidate = gates.unflatten(0, queries.shape[:2]).chunk(4, dim=2)
-            doubled_cell = (keep * doubled_cell).addcmul_(write, candidate - 0.5, value=4)
-            hidden = torch.addcmul(queries, show, doubled_cell.sigmoid() - 0.5, value=2)
+            gates = torch.baddbmm(query_gates, attention, read_gates) + self.from_state(hidden)
+            keep, write, show, candidate = gates.chunk(4, dim=2)
+            cell = torch.addcmul(keep.sigmoid() * cell, write.sigmoid(), candidate.tanh())
+            hidden = torch.addcmul(queries, show.sigmoid(), cell.tanh())
         return hidden

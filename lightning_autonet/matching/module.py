@@ -161,10 +161,9 @@ class MatchingNetwork(AutonetModule):
 
     def fit_to_data(self) -> None:
         """A network that was built before it saw the data gets LSTMs for the features of the data's images."""
-        super().fit_to_data()
-        size = self.spec.preprocessing and self.spec.preprocessing.image_size
-        if size and size != self.spec.image_size and not self.trained and self.network.support_context:
-            count = self.network.feature_count(replace(self.spec, image_size=as_pair(size)))
+        data = sizing.fit_to_data(self)
+        if data and data.image_size != self.spec.image_size and not self.trained and self.network.support_context:
+            count = self.network.feature_count(replace(self.spec, image_size=data.image_size))
             if count != self.network.support_context.lstm.hidden_size:
                 with seeded(self.run_seed, "context"):
                     self.network.reset_context(count)

@@ -64,7 +64,9 @@ class Matcher(nn.Module):
         self.query_context: QueryContext | None = None
         if settings.full_context:
             self.reset_context(context_size or self.feature_count(spec))
-        scale = settings.scale or (COSINE_SCALE if settings.similarity == "cosine" else self.feature_count(spec) ** -0.5)
+        scale = settings.scale or (
+            COSINE_SCALE if settings.similarity == "cosine" else self.feature_count(spec) ** -0.5
+        )
         self.log_scale = nn.Parameter(torch.tensor(math.log(scale)), requires_grad=settings.learn_scale)
 
     def reset_context(self, size: int) -> None:

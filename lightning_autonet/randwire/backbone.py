@@ -8,7 +8,7 @@ from torch import nn
 from lightning_autonet.core.backbone import Backbone
 from lightning_autonet.core.spec import DataSpec
 from lightning_autonet.randwire.graphs import Graph, WattsStrogatz, Wiring, draw_graphs
-from lightning_autonet.randwire.network import RandWireConfig, Operation, Regime
+from lightning_autonet.randwire.network import Operation, RandWireConfig, Regime
 
 
 @dataclass(frozen=True)

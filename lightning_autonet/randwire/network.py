@@ -52,8 +52,6 @@ class Node(nn.Module):
 class Stage(nn.Module):
     """One graph. Its sources read the stage's input, and its output is the mean of its sinks."""
 
-    droppable: Tensor
-
     def __init__(
         self, graph: Graph, in_channels: int, channels: int, stride: int, operation: Operation, edge_drop: float
     ) -> None:
@@ -62,8 +60,6 @@ class Stage(nn.Module):
         self.inputs, self.sinks = graph.predecessors(), graph.sinks()
         self.last_reader = dict(graph.edges)  # edges are sorted, so each node's last target wins
         self.in_edges = [(source, target) for target, sources in enumerate(self.inputs) for source in sources]
-        droppable = [place for place, (_, target) in enumerate(self.in_edges) if len(self.inputs[target]) > 1]
-        self.register_buffer("droppable", torch.tensor(droppable, dtype=torch.long), persistent=False)
         self.nodes = nn.ModuleList(
             Node(len(inputs), channels, channels, 1, operation)
             if inputs
@@ -89,15 +85,17 @@ class Stage(nn.Module):
 
     def _kept(self, cut: Collection[Edge]) -> Sequence[Tensor | None]:
         """For each node, which of its edges work. Edge drop is drawn on the device, so nothing waits for the draw."""
-        device, degrees = self.droppable.device, [len(sources) for sources in self.inputs]
+        degrees = [len(sources) for sources in self.inputs]
+        droppable = [degree for degree in degrees if degree > 1]
+        if not cut and not (self.training and self.edge_drop and droppable):
+            return [None] * len(degrees)
+        device = next(self.parameters()).device
         if cut:
             return torch.tensor([edge not in cut for edge in self.in_edges], device=device).split(degrees)
-        if not (self.training and self.edge_drop and len(self.droppable)):
-            return [None] * len(degrees)
-        chosen = self.droppable[torch.randint(len(self.droppable), (1,), device=device)]
+        chosen = torch.randint(sum(droppable), (1,), device=device)
         spared = torch.rand((), device=device) >= self.edge_drop
-        masks = (spared | (torch.arange(len(self.in_edges), device=device) != chosen)).split(degrees)
-        return [mask if degree > 1 else None for mask, degree in zip(masks, degrees, strict=True)]
+        masks = iter((spared | (torch.arange(sum(droppable), device=device) != chosen)).split(droppable))
+        return [next(masks) if degree > 1 else None for degree in degrees]
 
     def edge_weights(self) -> dict[Edge, float]:
         weights: dict[Edge, float] = {}

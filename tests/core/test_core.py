@@ -9,36 +9,29 @@ from lightning_autonet.core.cost import count_macs
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.files import replacing
 from lightning_autonet.core.layers import ConvBN
-from lightning_autonet.core.metrics import Tally, interval95
-from lightning_autonet.core.optim import Recipe
-
-
-def test_tally_gives_the_mean_and_its_interval_over_uneven_batches():
-    values, tally = torch.rand(101), Tally()
-    for part in values.split(40):
-        tally.update(part)
-    torch.testing.assert_close(tally.compute(), torch.stack([values.mean(), 1.96 * values.std() / 101**0.5]))
-
-
-def test_few_runs_get_students_interval():
-    assert interval95([1, 2, 3]) == pytest.approx(4.3027 / math.sqrt(3), abs=1e-3)
-    assert interval95([1]) is None
+from lightning_autonet.core.optim import OptimizerConfig
 
 
 def test_restarts_follow_torchs_schedule():
-    recipe = Recipe("sgd", 0.05, 0, "restarts", min_lr=0.001)
+    config = OptimizerConfig("sgd", 0.05, 0, "restarts", min_lr=0.001)
     optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], 0.05)
     oracle = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 30, 2, 0.001)
     for step in range(250):
-        assert 0.05 * recipe.factor(step, 250, 3) == pytest.approx(oracle.get_last_lr()[0])
+        assert 0.05 * config.factor(step, 250, 3) == pytest.approx(oracle.get_last_lr()[0])
         optimizer.step()
         oracle.step()
 
 
 def test_cosine_warms_up_and_then_falls_to_zero():
-    recipe = Recipe("sgd", 1, 0, lr_warmup=0.1)
-    assert [recipe.factor(step, 100, 10) for step in (0, 9, 55, 100)] == pytest.approx([0.1, 1, 0.5, 0])
-    assert recipe.factor(1000, math.inf, 10) == 1
+    config = OptimizerConfig("sgd", 1, 0, lr_warmup=0.1)
+    assert [config.factor(step, 100, 10) for step in (0, 9, 55, 100)] == pytest.approx([0.1, 1, 0.5, 0])
+    assert config.factor(1000, math.inf, 10) == 1
+
+
+def test_a_schedule_follows_whichever_of_steps_and_time_is_further_on():
+    config = OptimizerConfig("sgd", 1, 0)
+    assert config.factor(3, math.inf, 10, time_share=0.5) == pytest.approx(0.5)
+    assert config.factor(3, 100, 10, time_share=0.5) == config.factor(50, 100, 10, time_share=0.1) == pytest.approx(0.5)
 
 
 def test_folded_normalisation_equals_the_two_layers():

@@ -158,7 +158,6 @@ def test_clipping_acts_on_unscaled_gradients():
 def test_children_that_give_nan_poison_nothing():
     search, data = small_job("search-text")
     search.spec = data.spec
-    search.build()
 
     def explode(_, __, kwargs, output):
         return tuple(x * torch.nan for x in output) if kwargs["choices"]["node0.op"] in ("relu", "identity") else output
@@ -184,7 +183,7 @@ def test_perplexity_is_what_a_hand_calculation_gives():
 
 def test_the_finished_network_is_the_mean_of_its_late_weights():
     class Record(Callback):
-        def on_before_optimizer_step(self, trainer, module, optimizer):
+        def on_train_batch_end(self, trainer, module, *_):
             weights.append(module.network.embedding.detach().clone())
 
     weights, (model, data) = [], small_job("retrain-text")

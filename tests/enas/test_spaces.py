@@ -105,7 +105,6 @@ def test_the_macro_network_equals_the_obvious_loop(shared, seed):
     torch.testing.assert_close(network(images, choices), expected, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.usefixtures("fast_routes")
 @given(seed=st.integers(0, 1000))
 def test_a_shared_macro_child_has_the_plain_outputs_and_gradients(seed):
     space, images = MacroSpace(6, 4, 0.0), torch.rand(2, 3, 8, 8).double()

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_autonet import EpisodicDataModule, InputError, MatchingNetwork
+from lightning_autonet.matching.metrics import EpisodeAccuracy
 from lightning_autonet.matching.network import matching_loss, sum_by_class
 from tests.helpers import assert_same_state, patterns, small_job, trainer
 
@@ -49,9 +50,27 @@ def test_evaluation_embeds_each_image_once_and_equals_episode_by_episode():
     scores = torch.stack([(model(*episode[:3]).argmax(1) == episode[3]).float().mean() for episode in episodes])
     assert results["test/accuracy"] == results["test/accuracy/4way1shot"] == pytest.approx(float(scores[:120].mean()))
     assert results["test/accuracy/2way3shot"] == pytest.approx(float(scores[120:].mean()))
-    assert results["test/accuracy_ci95"] == pytest.approx(1.96 * float(scores[:120].std()) / 120**0.5, rel=1e-3)
     [plain] = trainer().test(model, DataLoader(episodes[:120], 7), verbose=False)
     assert plain["test/accuracy"] == pytest.approx(results["test/accuracy"])
+    # A user's own episodes do not say which classes they have, so their interval is over episodes.
+    assert plain["test/accuracy_ci95"] == pytest.approx(1.96 * float(scores[:120].std()) / 120**0.5, rel=0.01)
+
+
+@pytest.mark.parametrize("classes", [5, 10, 40])
+def test_the_interval_covers_the_accuracy_on_other_classes_of_the_same_kind(classes):
+    def scores(centres, episodes):
+        """Nearest neighbour, 5-way 1-shot, among Gaussian classes."""
+        drawn = torch.rand(episodes, len(centres)).argsort(1)[:, :5]
+        support, queries = centres[drawn] + 0.6 * torch.randn(2, episodes, 5, 4)
+        metric = EpisodeAccuracy(len(centres))
+        metric.update(drawn.gather(1, torch.cdist(queries, support).argmin(2)), drawn)
+        return metric.compute()
+
+    truth = scores(torch.randn(1000, 4), 3000)["accuracy"]
+    tests = [scores(torch.randn(classes, 4), 500) for _ in range(100)]
+    assert sum(test["accuracy_low"] < truth < test["accuracy_high"] for test in tests) >= 88
+    spread = torch.stack([test["accuracy"] for test in tests]).std()
+    assert torch.stack([test["accuracy_ci95"] for test in tests]).mean() < 2 * 1.96 * spread
 
 
 def test_pure_noise_scores_at_chance():

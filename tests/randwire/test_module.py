@@ -57,8 +57,7 @@ def test_imagenet_crops_are_random_in_training_and_central_in_evaluation():
     from PIL import Image
     from torchvision.transforms import functional as TF
 
-    for split in ("train", "val"):
-        write_classes(f"set/{split}", each=1, size=(64, 96))
+    write_classes("set/train", each=1, size=(64, 90)), write_classes("set/val", each=1, size=(64, 96))
     data = ImageDataModule(root="set", image_size=56, resized_crop=True, num_workers=0, test_fraction=0)
     loader = data.train_dataloader()
     assert len(torch.cat([images for _ in range(5) for images, _ in loader]).unique(dim=0)) == 10
@@ -110,7 +109,7 @@ def test_generators_and_operations_are_compared_over_seeds_and_a_study_continues
     assert results["WattsStrogatz(k=4, p=0.75) max_pool/test/accuracy_std"] is not None
     first, second = (RandWire.load_from_checkpoint(path) for path in folder.glob("Erdos*conv*/checkpoints/best.ckpt"))
     assert first.graphs != second.graphs
-    assert first.layout.operation == "conv"
+    assert first.network_config.operation == "conv"
     assert len(first.graphs[0].edges) < 10
 
     shutil.rmtree(next(folder.glob("Watts*seed1")))

@@ -61,7 +61,6 @@ def unsettled(wiring, seed=0, **options):
     return network
 
 
-@pytest.mark.usefixtures("fast_routes")
 @pytest.mark.parametrize("wiring", WIRINGS, ids=repr)
 @settings(max_examples=8)
 @given(seed=st.integers(0, 999), operation=st.sampled_from(["separable", "conv", "max_pool", "avg_pool"]))
@@ -121,7 +120,7 @@ def test_inference_frees_activations_and_runs_no_normalisation():
         node.transform.register_forward_hook(note)
     for layer in network.modules():
         if isinstance(layer, nn.BatchNorm2d):
-            layer.register_forward_hook(lambda *_: pytest.fail("BatchNorm was not folded"))
+            layer.forward = lambda _: pytest.fail("BatchNorm was not folded")  # a hook would prevent the folding
     with torch.no_grad():
         network(torch.rand(1, 3, 32, 32))
     assert (len(alive), max(alive)) == (32, 3)

@@ -160,7 +160,9 @@ class LanguageModel(nn.Module):
         self.embedding = _matrix(spec.num_classes, space.hidden_size, space.hidden_size)
         self.cell = cell
 
-    def forward(self, tokens: Tensor, state: Tensor | None = None, choices: Choices | None = None) -> tuple[Tensor, ...]:
+    def forward(
+        self, tokens: Tensor, state: Tensor | None = None, choices: Choices | None = None
+    ) -> tuple[Tensor, ...]:
         """Tokens [batch, time] to logits [batch, time, vocabulary] and the state; in training, also any penalty."""
         space = self.space
         inputs = F.embedding(tokens, self.embedding)
