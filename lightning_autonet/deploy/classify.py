@@ -10,10 +10,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from lightning_autonet.core.console import counted
 from lightning_autonet.core.errors import InputError, require_at_least
 from lightning_autonet.core.module import AutonetModule
-from lightning_autonet.data.transforms.preprocessor import Preprocessor as Framing
-from lightning_autonet.deploy.inference import Classifier, Support
+from lightning_autonet.data.pictures import DECODERS
+from lightning_autonet.data.transforms.preprocessor import Transform
+from lightning_autonet.deploy.inference import InferenceModel
+from lightning_autonet.deploy.reading import Reader, Support, UnfitTransform, as_batch, image_files
+
+PROBLEMS_NAMED = 10
 
 
 class Prediction(NamedTuple):
@@ -27,6 +32,8 @@ def classify(
     images: str | Path | Iterable[str | Path],
     support: Support | None = None,
     batch_size: int = 32,
+    *,
+    transform: Transform | None = None,
 ) -> Iterator[Prediction]:
     """Label images a batch at a time. Any that cannot be read are named in an error after all the others.
 
@@ -36,39 +43,39 @@ def classify(
         support: Examples of the classes: a folder with one folder or one file per class, or each class's files by
             name. Without it, a RandWire or ENAS model chooses among the classes that it was trained on.
         batch_size: Images in memory at once.
+        transform: The evaluation transform that the model was trained with, if it was your own. It gets a PIL image,
+            and takes the place of any stated mean and std.
     """
     require_at_least(1, batch_size=batch_size)
-    files = _files(Path(images).expanduser()) if isinstance(images, str | Path) else map(str, images)
-    return _predictions(Classifier(model, support), iter(files), batch_size, model.device)
-
-
-def _files(path: Path) -> list[str]:
-    files = [str(path)] if path.is_file() else files_under(path)
-    if not files:
-        raise InputError(f"There are no images at {path}. Check the path.")
-    return files
+    files = image_files(images)
+    return _predictions(InferenceModel(model, support, transform), files, batch_size, model.device)
 
 
 def _predictions(
-    classifier: Classifier, files: Iterator[str], batch_size: int, device: torch.device
+    network: InferenceModel, files: Iterator[str], batch_size: int, device: torch.device
 ) -> Iterator[Prediction]:
     problems: list[str] = []
-    with ThreadPoolExecutor(DECODERS) as decoders:
+    labelled = 0
+    with ThreadPoolExecutor(1 if network.reader.preprocessor.transform else DECODERS) as decoders:
         while batch := list(islice(files, batch_size)):
-            results = list(zip(batch, decoders.map(partial(_read, classifier.framing), batch), strict=True))
+            results = list(zip(batch, decoders.map(partial(_read, network.reader), batch), strict=True))
             problems += [result for _, result in results if isinstance(result, str)]
             if readable := [(file, result) for file, result in results if not isinstance(result, str)]:
-                pixels = torch.from_numpy(np.stack([pixels for _, pixels in readable])).to(device).permute(0, 3, 1, 2)
-                probabilities, labels = classifier(pixels / 255).max(1)
+                probabilities, labels = network(as_batch([pixels for _, pixels in readable], device)).max(1)
+                labelled += len(readable)
                 for (file, _), label, p in zip(readable, labels.tolist(), probabilities.tolist(), strict=True):
-                    yield Prediction(file, classifier.names[label], p)
+                    yield Prediction(file, network.names[label], p)
     if problems:
-        raise InputError("\n".join([f"{len(problems)} image(s) got no label; all others did.", *problems[:10]]))
+        summary = f"{counted(len(problems), 'image')} got no label{'; all others did' if labelled else ''}."
+        more = [f"And {len(problems) - PROBLEMS_NAMED:,} more."] * (len(problems) > PROBLEMS_NAMED)
+        raise InputError("\n".join([summary, *problems[:PROBLEMS_NAMED], *more]))
 
 
-def _read(framing: Framing, file: str) -> np.ndarray | str:
+def _read(reader: Reader, file: str) -> np.ndarray | str:
     """The pixels, or what is wrong."""
     try:
-        return framing(framing.open(file))
+        return reader(file)
+    except UnfitTransform:
+        raise
     except InputError as error:
-        return str(error)
+        return str(error) if file in str(error) else f"{file}: {error}"

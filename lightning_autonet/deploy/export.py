@@ -1,13 +1,17 @@
 """Writing a model that runs without this package."""
 
+import io
 from pathlib import Path
 
 import torch
+from torch.export import ExportedProgram
 
 from lightning_autonet.core.errors import InputError, needing_extra
-from lightning_autonet.core.files import replacing, write_json
+from lightning_autonet.core.files import output_path, replacing, write_json
 from lightning_autonet.core.module import AutonetModule
-from lightning_autonet.deploy.inference import Classifier, Support
+from lightning_autonet.deploy.description import describe
+from lightning_autonet.deploy.inference import InferenceModel
+from lightning_autonet.deploy.reading import Support
 
 MAX_BATCH = 65_535  # some kernels change above it, which torch.export will not leave open
 
@@ -21,35 +25,44 @@ def export(model: AutonetModule, path: str | Path, support: Support | None = Non
         support: The examples that a Matching Network is bound to, as for ``classify``.
 
     Returns:
-        The JSON file beside it, with the class names and the input's shape.
+        The JSON file beside it, with the class names, the input's shape, and how a picture is brought to that.
     """
-    path = Path(path).expanduser()
-    if path.suffix not in (".pt2", ".onnx"):
-        raise InputError(f"Cannot tell the format of {path}. End its name with .pt2 or .onnx.")
-    if path.suffix == ".onnx":
+    path, description = export_paths(path)
+    if is_onnx := path.suffix.lower() == ".onnx":
         with needing_extra("onnx"):
             import onnxscript  # noqa: F401
+    network = InferenceModel(model, support)
+    export_paths(path, *(file for file, _ in network.examples))
     # torch.export.save takes channels-last weights for views into some larger tensor.
-    classifier = Classifier(model, support).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-    framing = classifier.framing
-    example = torch.rand(2, framing.channels, *framing.size, generator=torch.Generator())
+    network.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    preprocessor = network.reader.preprocessor
+    example = torch.rand(2, preprocessor.channels, *preprocessor.size, generator=torch.Generator())
     shapes = ({0: torch.export.Dim("batch", max=MAX_BATCH)},)
-    program = torch.export.export(classifier, (example,), dynamic_shapes=shapes, strict=False)
-    with replacing(path) as partial:
-        if path.suffix == ".pt2":
-            torch.export.save(program, partial)
-        else:
-            names = {"input_names": ["images"], "output_names": ["probabilities"]}
-            torch.onnx.export(program, f=partial, dynamo=True, external_data=False, verbose=False, **names)  # type: ignore[arg-type]
-
-    description = path.with_name(f"{path.name}.json")
-    write_json(
-        description,
-        {
-            "classes": classifier.names,
-            "input_shape": ["batch", framing.channels, *framing.size],
-            "input": "float32 in [0, 1], RGB or grey; the image scaled to cover the shape, then cropped at its centre",
-            "centre_crop_share": framing.share,
-        },
-    )
+    program = torch.export.export(network, (example,), dynamic_shapes=shapes, strict=False)
+    with replacing(path) as partial:  # so that a model never stands beside another's description
+        partial.write_bytes(_as_onnx(program) if is_onnx else _as_archive(program))
+        write_json(description, describe(network))
     return description
+
+
+def export_paths(path: str | Path, *inputs: str | Path | None) -> tuple[Path, Path]:
+    """The model's file and its description, neither of which may replace one of ``inputs``."""
+    path = output_path(path, inputs)
+    if path.suffix.lower() not in (".pt2", ".onnx"):
+        raise InputError(f"Cannot tell the format of {path}. End its name with .pt2 or .onnx.")
+    return path, output_path(path.with_name(f"{path.name}.json"), inputs)
+
+
+def _as_archive(program: ExportedProgram) -> bytes:
+    """In memory, since torch's own writer aborts the process when the disk is full."""
+    archive = io.BytesIO()
+    torch.export.save(program, archive)
+    return archive.getvalue()
+
+
+def _as_onnx(program: ExportedProgram) -> bytes:
+    converted = torch.onnx.export(
+        program, input_names=["images"], output_names=["probabilities"], dynamo=True, verbose=False
+    )
+    assert converted is not None
+    return converted.model_proto.SerializeToString()

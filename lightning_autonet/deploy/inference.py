@@ -1,49 +1,57 @@
 """Any trained image model as one plain network, from pixels to the probabilities of named classes."""
 
 import copy
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.module import AutonetModule
-from lightning_autonet.core.seeding import generator
-from lightning_autonet.data.pictures import Pictures
-from lightning_autonet.data.sources.folders import list_support
+from lightning_autonet.core.seeding import generator, seeded
+from lightning_autonet.core.spec import DataSpec, Normalize
+from lightning_autonet.data.transforms.preprocessor import Transform
+from lightning_autonet.deploy.reading import Reader, Support, as_batch, note, support_examples
 from lightning_autonet.enas.search import ENASSearch
 from lightning_autonet.matching.module import MatchingNetwork
 from lightning_autonet.matching.network import Matcher, sum_by_class
 
-Support = str | Path | Mapping[str, Iterable[str | Path]]  # a folder, or each class's files
 SUPPORT_CHUNK = 64
 
 
-class Classifier(nn.Module):
-    """Pixels in [0, 1], shaped [batch, channels, height, width], to probabilities in the order of ``names``."""
+class InferenceModel(nn.Module):
+    """Pixels from ``reader``, shaped [batch, channels, height, width], to probabilities in the order of ``names``."""
 
-    def __init__(self, model: AutonetModule, support: Support | None = None) -> None:
+    def __init__(
+        self, model: AutonetModule, support: Support | None = None, transform: Transform | None = None
+    ) -> None:
         super().__init__()
         _check_usable(model, support)
-        spec = model.spec
-        self.framing = Framing(spec.shown_size or spec.image_size, spec.in_channels, spec.shown_share)
+        self.reader = Reader.of(model.spec, transform)
+        self.normalize = (nn.Identity() if transform else _stated_normalization(model.spec)).to(model.device)
+        self.examples = [] if support is None else support_examples(support)
         if support is None:
-            self.names = spec.names or tuple(map(str, range(spec.num_classes)))
-            self.scores = copy.deepcopy(model.network)
+            self.names = model.spec.names or tuple(map(str, range(model.spec.num_classes)))
+            if not model.spec.names:
+                note("note: the model does not know its classes' names, so labels are numbers. Give it class_names.")
+            self.scores = copy.deepcopy(model.network).float()
         else:
-            listing = _listing(support)
-            self.names = tuple(sorted({name for _, name in listing}))
-            if len(self.names) < 2:
-                raise InputError("The support set needs two classes or more. Give one folder, or one file, per class.")
-            label_of = {name: label for label, name in enumerate(self.names)}
-            labels = torch.tensor([label_of[name] for _, name in listing], device=model.device)
-            pictures = Pictures(self.framing.open, [file for file, _ in listing], self.framing)
-            self.scores = BoundMatcher(_as_matching(model), pictures, labels)
+            self.names = tuple(sorted({name for _, name in self.examples}))
+            self.scores = self._bound(_as_matching(model))
         self.eval().requires_grad_(False)
 
+    def _bound(self, model: MatchingNetwork) -> "BoundMatcher":
+        order = torch.randperm(len(self.examples), generator=generator("support"))  # as in training, not by class
+        label_of = {name: label for label, name in enumerate(self.names)}
+        labels = torch.tensor([label_of[self.examples[row][1]] for row in order], device=model.device)
+        chunks = (
+            self.normalize(as_batch([self.reader(self.examples[row][0]) for row in rows], model.device))
+            for rows in order.split(SUPPORT_CHUNK)
+        )
+        return BoundMatcher(model, chunks, labels)
+
     def forward(self, images: Tensor) -> Tensor:
-        return self.scores(images).softmax(1)
+        return self.scores(self.normalize(images)).softmax(1)
 
 
 class BoundMatcher(nn.Module):
@@ -53,15 +61,13 @@ class BoundMatcher(nn.Module):
     labels: Tensor
     log_counts: Tensor
 
-    def __init__(self, model: MatchingNetwork, pictures: Pictures, labels: Tensor) -> None:
+    def __init__(self, model: MatchingNetwork, chunks: Iterable[Tensor], labels: Tensor) -> None:
         super().__init__()
-        order = torch.randperm(len(labels), generator=generator("support"))  # as in training, not sorted by class
-        chunks: Iterable[Tensor] = (pictures[rows].to(model.device) / 255 for rows in order.split(SUPPORT_CHUNK))
-        labels = labels[order]
-        self.matcher: Matcher = copy.deepcopy(model.network).eval()
+        network = model.network
         if model.finetune_steps:
             chunks = [torch.cat(list(chunks))]
-            self.matcher = model.adapted_to(chunks[0], labels)
+            network = model.adapted_to(chunks[0].to(model.dtype), labels)
+        self.matcher: Matcher = copy.deepcopy(network).float().eval()
         with torch.no_grad():
             features = torch.cat([self.matcher.embed(chunk) for chunk in chunks])
             self.register_buffer("support", self.matcher.in_context(features[None]))
@@ -75,11 +81,14 @@ class BoundMatcher(nn.Module):
         return sum_by_class(log_attention, self.labels, len(self.log_counts))[0] - self.log_counts
 
 
-def _listing(support: Support) -> list[tuple[str, str]]:
-    if isinstance(support, str | Path):
-        return list_support(Path(support).expanduser())
-    each = {name: [files] if isinstance(files, str | Path) else files for name, files in support.items()}
-    return [(str(file), str(name)) for name in sorted(each) for file in each[name]]
+def _stated_normalization(spec: DataSpec) -> nn.Module:
+    """What the user's own loaders did before the network got an image."""
+    if spec.preprocessing is None or not spec.preprocessing.mean:
+        return nn.Identity()
+    mean, std = spec.preprocessing.mean, spec.preprocessing.std
+    if len(mean) not in (1, spec.in_channels):
+        raise InputError(f"preprocessing has {len(mean)} means for {spec.in_channels} channel(s). Give one for each.")
+    return Normalize(DataSpec(in_channels=spec.in_channels, mean=mean, std=std))
 
 
 def _as_matching(model: AutonetModule) -> MatchingNetwork:
@@ -87,11 +96,16 @@ def _as_matching(model: AutonetModule) -> MatchingNetwork:
     if isinstance(model, MatchingNetwork):
         return model
     backbone = copy.deepcopy(model.network)
+    if not hasattr(backbone, "classifier"):
+        raise InputError(f"To match examples, {model.kind} has to lose its head. Name its last layer `classifier`.")
     backbone.classifier = nn.Identity()
-    return MatchingNetwork(backbone, in_channels=model.spec.in_channels).to(model.device)
+    with seeded("matching"):  # or else making it would draw from the user's stream
+        return MatchingNetwork(backbone, in_channels=model.spec.in_channels).to(model.device)
 
 
 def _check_usable(model: AutonetModule, support: Support | None) -> None:
+    if not isinstance(model, AutonetModule):
+        raise InputError(f"The model must be a module, not a {type(model).__name__}. For a file, use load(path).")
     if isinstance(model, ENASSearch):
         raise InputError("A search's shared weights only rank candidates. Use the retrained checkpoints/best.ckpt.")
     if model.spec.text:

@@ -46,6 +46,7 @@ class ClassAnalysis:
         self.names = names = predictions.names
         self.pairs = Counter(zip(predictions.truth.tolist(), predictions.labels.tolist(), strict=True))
         self.counts = np.bincount(predictions.truth, minlength=len(names)).tolist()
+        self.unanswered = int((predictions.confidence == 0).sum())  # which is what NaN is kept as
         self.confusions = [
             Confusion(names[truth], names[label], count, self.counts[truth])
             for (truth, label), count in sorted(self.pairs.items(), key=lambda pair: (-pair[1], pair[0]))

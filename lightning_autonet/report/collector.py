@@ -36,8 +36,10 @@ class Chunk(NamedTuple):
 
 @dataclass
 class Collected:
+    names: tuple[str, ...] = ()
     answers: list[np.ndarray] = field(default_factory=list)
     count: int = 0
+    classes: int = 0
     mistakes: list[tuple[float, int, np.ndarray]] = field(default_factory=list)  # confidence, place and pixels
     records: list[Record] = field(default_factory=list)
 
@@ -77,6 +79,7 @@ class Collector(Callback):
     def on_test_epoch_end(self, trainer: Trainer, module: Any) -> None:
         while self._gather(trainer, None):  # another rank may have a batch more
             pass
+        self._collected.names = module.spec.names
         if trainer.is_global_zero and os.getpid() != self._owner:
             with writing(self._handed_over):
                 self._handed_over.write_bytes(pickle.dumps(self._collected))
@@ -94,7 +97,7 @@ class Collector(Callback):
             kept.mistakes += [(float(confidence[at]), kept.count + at, pixels) for at, pixels in chunk.mistakes]
             kept.mistakes = sorted(kept.mistakes, key=lambda mistake: -mistake[0])[:MISTAKES_KEPT]
             kept.answers.append(chunk.answers)
-            kept.count += len(chunk.answers)
+            kept.count, kept.classes = kept.count + len(chunk.answers), chunk.probabilities.shape[-1]
             kept.records += chunk.records
             if trainer.is_global_zero:
                 with writing(self.probabilities), self.probabilities.open("ab") as file:

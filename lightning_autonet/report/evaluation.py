@@ -98,7 +98,7 @@ def evaluate(
             data.prepare_for(*data_request(model, stage))
             results |= data.test_facts() if results and stage == "test" else {}
         collected = collector.collected()
-        predictions = _predictions(collected, collector.probabilities, model, data, stage) if collected.count else None
+        predictions = _predictions(collected, collector.probabilities, data, stage) if collected.count else None
 
     if predictions is not None and "test/accuracy_low" in results:
         count = effective_count(predictions.is_right, predictions.units)
@@ -125,13 +125,11 @@ def _run(trainer: Any, model: AutonetModule, data: LightningDataModule, stage: s
         trainer.callbacks.remove(collector)
 
 
-def _predictions(
-    collected: Collected, file: Path, model: AutonetModule, data: LightningDataModule, stage: str
-) -> Predictions:
+def _predictions(collected: Collected, file: Path, data: LightningDataModule, stage: str) -> Predictions:
     answers, count = np.concatenate(collected.answers), collected.count
     probabilities = np.memmap(file, np.float32, "r").reshape(count, -1) if file.exists() else None
-    classes = model.spec.num_classes if probabilities is None else probabilities.shape[1]
-    names = model.spec.names if len(model.spec.names) == classes else tuple(map(str, range(classes)))
+    classes = collected.classes
+    names = collected.names if len(collected.names) == classes else tuple(map(str, range(classes)))
 
     paths, units, are_files = list(map(str, range(count))), np.arange(count), False
     if isinstance(data, ImageDataModule):

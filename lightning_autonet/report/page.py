@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 THUMBNAIL_SIDE = 192
+UNTRAINED = "The model has not been trained. Its weights are those that it was made with."
 
 
 class Mistake(NamedTuple):
@@ -54,12 +55,18 @@ def write_report(model: AutonetModule, data: LightningDataModule, path: str | Pa
     tested = copy.deepcopy(model)  # a Trainer moves a model, and fits an untrained one to the data
     try:
         with _quietly(), seeded("report"):
-            trainer = Trainer(accelerator=device.type, devices=[device.index] if device.index else 1,
-                logger=False, enable_progress_bar=False, enable_checkpointing=False, enable_model_summary=False)
+            trainer = Trainer(
+                accelerator=device.type,
+                devices=[device.index] if device.index else 1,
+                logger=False,
+                enable_progress_bar=False,
+                enable_checkpointing=False,
+                enable_model_summary=False,
+            )
             evaluation = evaluate(trainer, tested, data)
         if not evaluation.results:
             raise InputError("There is no test data to report on. Give a DataModule that has some.")
-        write_page(path, tested, data, evaluation, evaluation.results | tested.cost(), None)
+        write_page(path, tested, data, evaluation, evaluation.results, None)
     finally:
         data.trainer = attached
     return path
@@ -111,7 +118,7 @@ def write_page(
         "page.html",
         title=model.kind,
         answer=wording.answer(results, model, analysis),
-        remarks=method.remarks(results) + ["The model was not trained with this package."] * (not model.trained),
+        remarks=method.remarks(results) + ([] if model.trained else [UNTRAINED]),
         classifier=classifier,
         notes=wording.on_the_data(data, model),
         figures={title: figure_uri(figure) for title, figure in figures.items()},

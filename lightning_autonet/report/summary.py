@@ -65,7 +65,7 @@ def describe_scores(results: Results) -> list[str]:
 def shown(name: str, value: object) -> str:
     """Any result, in the form that suits its name."""
     if isinstance(value, bool) or not isinstance(value, int | float):
-        return str(value)
+        return "n/a" if value is None else str(value)
     if isinstance(value, int):
         return f"{value:,}"
     is_share = re.search(r"accuracy|top5|recall/|_share|/ece", name) and 0 <= value <= 1

@@ -15,6 +15,7 @@ from lightning_autonet.report.summary import describe_scores, few_shot_scores, p
 WIDE_INTERVAL = 0.2
 NOTABLE_GAP = 0.05
 MANY_UNKNOWN_WORDS = 0.1
+RETRAIN = "For a result, retrain the derived architecture from fresh weights, as the run command does."
 
 
 class Answer(NamedTuple):
@@ -30,6 +31,8 @@ def answer(results: Results, model: AutonetModule, analysis: ClassAnalysis | Non
         return _classifier(results, analysis)
     if "test/perplexity" in results:
         return _text(results, model.spec.num_classes)
+    if any(name.startswith("search/test") for name in results):
+        return Answer("These scores use the search's shared weights, and only rank candidates.", [RETRAIN], [])
     headline, *details = describe_scores(results)
     return Answer(headline, details, [])
 
@@ -68,6 +71,8 @@ def _classifier(results: Results, analysis: ClassAnalysis) -> Answer:
         warnings.append("It does worse on the rare classes, which plain accuracy hides. Judge it by balanced accuracy.")
     if absent := [f"“{own.name}”" for own in analysis.classes if not own.count]:
         warnings.append(f"The test has no images of {first_few(absent)}, so the scores do not cover all classes.")
+    if analysis.unanswered:
+        warnings.insert(0, f"The model is broken: it gives NaN for {counted(analysis.unanswered, 'image')}.")
     if high - low > WIDE_INTERVAL:
         warnings.append("The test is too small to give a precise score. More, and more varied, images would narrow it.")
     return Answer(headline, details, warnings)
