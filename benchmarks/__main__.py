@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from benchmarks import controller, fewshot, language, search, speed, wiring
-from lightning_autonet.cli.tracking import tracked
 from lightning_autonet.core.files import read_json, write_json
+from lightning_autonet.experiments.tracking import tracked
 
 Part = Callable[[Path, Path], list[dict[str, Any]]]  # of the data folder and a working folder
 BENCHMARKS: dict[str, dict[str, Part]] = {

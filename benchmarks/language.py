@@ -19,7 +19,7 @@ class LSTMCell(nn.Module):
         super().__init__()
         self.lstm = nn.LSTM(size, size, num_layers=2, dropout=dropout, batch_first=True)
 
-    def forward(self, inputs: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Tensor, state: Tensor | None, choices: None = None) -> tuple[Tensor, Tensor]:
         outputs, last = self.lstm(inputs, None if state is None else tuple(state))
         return outputs, torch.stack(last)
 

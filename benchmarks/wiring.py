@@ -13,7 +13,7 @@ from lightning_autonet import DataSpec, Normalize
 from lightning_autonet.cli import main
 from lightning_autonet.core.cost import count_macs
 from lightning_autonet.core.layers import ConvBN
-from lightning_autonet.core.optim import Recipe
+from lightning_autonet.core.optim import OptimizerConfig
 from lightning_autonet.core.supervised import SupervisedModule
 from lightning_autonet.core.tasks import Classification
 
@@ -46,9 +46,11 @@ class ResNet(SupervisedModule):
     kind = "ResNet"
 
     def __init__(self, macs: int, label_smoothing: float, lr: float, weight_decay: float, lr_warmup: float) -> None:
-        super().__init__(Recipe("adamw", lr, weight_decay, "cosine", lr_warmup), None, None, None)
+        super().__init__(
+            OptimizerConfig("adamw", lr, weight_decay, "cosine", lr_warmup), task=Classification(label_smoothing)
+        )
         self.save_hyperparameters()
-        self.macs, self.task = macs, Classification(label_smoothing)
+        self.macs = macs
 
     def build_network(self, spec: DataSpec) -> nn.Module:
         networks = (ResNetwork(spec, width) for width in range(4, 256))
@@ -66,6 +68,7 @@ def cifar10(data: Path, work: Path) -> list[dict[str, Any]]:
         name: config["model"]["init_args"][name] for name in ("label_smoothing", "lr", "weight_decay", "lr_warmup")
     }
     config["model"] = {"class_path": "benchmarks.wiring.ResNet", "init_args": {"macs": ours["macs"], **recipe}}
+    del config["generator"]
     (work / "resnet.yaml").write_text(yaml.safe_dump(config))
     _, baseline = command("run", work / "resnet", "--config", work / "resnet.yaml")
 

@@ -5,7 +5,7 @@ import lightning_autonet.enas.method
 import lightning_autonet.matching.method
 import lightning_autonet.randwire.method  # noqa: F401
 from lightning_autonet.core.errors import InputError
-from lightning_autonet.core.method import Method
+from lightning_autonet.core.method import Method, Stage, Trial
 from lightning_autonet.core.module import AutonetModule
 from lightning_autonet.core.preprocessing import Preprocessing
 from lightning_autonet.core.spec import DataSpec, Normalize
@@ -65,8 +65,10 @@ __all__ = [
     "Result",
     "SearchSpace",
     "Skips",
+    "Stage",
     "SupervisedModule",
     "TextDataModule",
+    "Trial",
     "WattsStrogatz",
     "Wiring",
     "build_randwire",

@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import (
     BaseFinetuning,
     EMAWeightAveraging,
     LambdaCallback,
+    ModelCheckpoint,
     StochasticWeightAveraging,
     WeightAveraging,
 )
@@ -19,7 +20,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics import Metric
 
 import lightning_autonet as autonet
-from tests.helpers import JOBS, assert_same_state, small_job, trainer
+from tests.helpers import JOBS, assert_same_state, patterns, small_job, trainer
 
 every_module = pytest.mark.parametrize("job", JOBS)
 
@@ -80,6 +81,37 @@ def test_stochastic_weight_averaging_ends_with_the_mean_of_its_epochs(job):
     fitted.fit(model, data)
     expected = {name: (epochs[1][name] + epochs[2][name]) / 2 for name in epochs[0]}
     torch.testing.assert_close(weights_of(type(model).load_from_checkpoint(saved(fitted))), expected)
+
+
+def test_two_averages_are_refused():
+    with pytest.raises(autonet.InputError, match="both average"):
+        trainer(callbacks=[EMAWeightAveraging()]).fit(*small_job("retrain"))
+
+
+@pytest.mark.parametrize("job", ["randwire", "retrain"])
+def test_averaging_follows_a_new_head_when_fine_tuning(job):
+    first = trainer(limit_train_batches=1)
+    first.fit(*plain_job(job))
+    model, second = plain_job(job)[0].init_from(saved(first)), trainer(callbacks=[WeightAveraging()])
+    second.fit(model, autonet.ImageDataModule(patterns(5)))
+    loaded = type(model).load_from_checkpoint(saved(second))
+    assert loaded.network.classifier.out_features == 5
+    assert_same_state(loaded, model)
+
+
+@every_module
+def test_an_averaged_run_resumes_bit_for_bit(job, tmp_path):
+    def fit(**options):
+        (model, data), keep = (
+            plain_job(job),
+            ModelCheckpoint(tmp_path, "{step:02}", save_top_k=-1, every_n_train_steps=4),
+        )
+        trainer(max_epochs=2, callbacks=[EMAWeightAveraging(decay=0.7), keep], enable_checkpointing=True).fit(
+            model, data, **options
+        )
+        return model
+
+    assert_same_state(fit(), fit(ckpt_path=min(tmp_path.glob("*.ckpt"))))
 
 
 def test_late_averaging_averages_the_batch_statistics_too():
@@ -244,6 +276,15 @@ def test_max_time_alone_drives_the_schedule_the_controller_drop_path_and_averagi
         assert 12 <= torch.load(saved(timed))["averaging_state"]["n_averaged"] <= 14  # from 30% of the time on
     if job == "retrain":
         assert drop_path[:20] == pytest.approx([second / 20 for second in range(20)])
+
+
+@every_module
+def test_steps_accumulation_and_clipping_are_the_trainers(job):
+    model, data = small_job(job)
+    fitted = trainer(max_epochs=None, max_steps=5, accumulate_grad_batches=2, gradient_clip_val=1.0)
+    fitted.fit(model, data)
+    assert (fitted.global_step, model.progress.share) == (5, pytest.approx(1, abs=0.11))
+    assert not job.startswith("search") or model.updates_done
 
 
 # A user's own loaders and metrics

@@ -1,4 +1,7 @@
-"""Every code block of the README and the docs runs, in its page's order and at a small budget."""
+"""Every code block of the README and the docs runs, in its page's order and at a small budget.
+
+So do those of the released docs, which users have copied.
+"""
 
 import os
 import re
@@ -9,7 +12,9 @@ from pathlib import Path
 
 import lightning
 import pytest
+from PIL import Image
 
+import lightning_autonet as autonet
 from tests.helpers import BRIEF, BRIEF_ENAS, COMMAND, ROOT, cli, trainer, write_classes, write_text
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -17,7 +22,16 @@ INSTALLING = ("make ", "pip ", "python3 -m venv ")
 
 
 def blocks(page):
-    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    text = page.read_text(encoding="utf-8") if isinstance(page, Path) else page
+    return re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def released_pages():
+    """Each page's blocks. Those that today's docs still have run there, so a page of only such blocks is slow."""
+    today = [block for page in PAGES for block in blocks(page)]
+    for page in (ROOT / "tests/stored/released_docs.txt").read_text(encoding="utf-8").split("\n==== ")[1:]:
+        is_kept = all(block in today for block in blocks(page))
+        yield pytest.param(blocks(page), id=page.split()[0], marks=[pytest.mark.slow] * is_kept)
 
 
 def at_a_small_budget(arguments):
@@ -28,6 +42,16 @@ def at_a_small_budget(arguments):
     small += " --study.seeds 1" * (arguments[0] == "compare")
     small += " --data.val_episodes 5 --data.test_episodes 5 --data.train_episodes 8" * ("matching/" in line)
     return small.split()
+
+
+def briefly(job):
+    """``autonet.run`` or ``autonet.compare`` at the same budget."""
+
+    def brief_job(config, overrides=None):
+        words = at_a_small_budget([job.__name__, "--config", str(config)])
+        return job(config, (overrides or {}) | {n[2:]: value for n, value in zip(words[::2], words[1::2], strict=True)})
+
+    return brief_job
 
 
 def run_command(line, request):
@@ -43,19 +67,32 @@ def run_command(line, request):
     elif re.search(r"help|print_config", line):
         with pytest.raises(SystemExit, match="0"):
             cli("", *arguments)
-    elif folder := cli("", *arguments):
+    elif (folder := cli("", *arguments)) and arguments[0] in ("run", "fit", "compare"):
         os.environ["RUN"] = str(folder)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_every_code_block_runs(page, monkeypatch, request):
+    run_blocks(blocks(page), monkeypatch, request)
+
+
+@pytest.mark.parametrize("released", released_pages())
+def test_the_released_docs_programs_still_run(released, monkeypatch, request):
+    run_blocks(released, monkeypatch, request)
+
+
+def run_blocks(code_blocks, monkeypatch, request):
     write_classes("photos", "abcdefgh")
     write_classes("examples", each=2), write_classes("new_photos", each=1), write_text()
+    write_classes("more_photos", "abcdefgh", each=2, size=(9, 9))
+    Image.open("photos/a/00.png").save("new_photos/photo.jpg")
     monkeypatch.syspath_prepend(".")
     brief = {"max_epochs": 1, "limit_train_batches": 2, "limit_val_batches": 1}
     monkeypatch.setattr(lightning, "Trainer", lambda **settings: trainer(**settings | brief))
+    for job in (autonet.run, autonet.compare):
+        monkeypatch.setattr(autonet, job.__name__, briefly(job))
     skipped = None
-    for language, code in blocks(page):
+    for language, code in code_blocks:
         if named := re.match(r"# (\S+\.(py|yaml))\n", code):
             Path(named[1]).write_text(code)
         elif language == "python":

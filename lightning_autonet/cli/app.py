@@ -1,5 +1,6 @@
 """The LightningCLI, with our commands beside Lightning's four. It parses, and leaves the work to ``experiments``."""
 
+import errno
 import os
 import signal
 import sys
@@ -15,14 +16,16 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 from lightning_autonet.cli import serving, tools
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.experiments.compare import Study, compare_job
-from lightning_autonet.experiments.config_files import with_configs_resolved
+from lightning_autonet.experiments.config_files import check_depth, with_configs_resolved
 from lightning_autonet.experiments.factory import cause_of
 from lightning_autonet.experiments.job import Job
-from lightning_autonet.experiments.options import Parser, add_job_arguments, add_wandb_argument
+from lightning_autonet.experiments.options import Parser, UsageError, add_job_arguments, add_wandb_argument
 from lightning_autonet.experiments.quiet import quietly
 from lightning_autonet.experiments.run import fit_job, run_job
 from lightning_autonet.experiments.scoring import score_job
 from lightning_autonet.experiments.tracking import tracked
+
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 def run(job: Job, ckpt_path: str | None = None) -> None:
@@ -74,6 +77,11 @@ class CommandParser(Parser, LightningArgumentParser):
 class AutonetCLI(LightningCLI):
     def __init__(self, arguments: list[str]) -> None:
         self.arguments = arguments
+        first, *rest = arguments
+        if first in JOB_COMMANDS:
+            arguments = [first, *with_configs_resolved(rest)]
+        elif first not in PLAIN_COMMANDS:
+            arguments = with_configs_resolved(arguments)
         self.parsers: dict[str, Any] = {}
         self.option_names: dict[str, set[str]] = {}
         about = {"prog": "lightning-autonet", "description": "ENAS, RandWire and Matching Networks."}
@@ -128,25 +136,39 @@ class AutonetCLI(LightningCLI):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    first, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         with quietly():
-            if first in JOB_COMMANDS:
-                resolved = [first, *with_configs_resolved(rest)]
-            else:
-                resolved = [first, *rest] if first in PLAIN_COMMANDS else with_configs_resolved([first, *rest])
-            AutonetCLI(resolved).run_command()
+            check_depth(arguments)
+            AutonetCLI(arguments).run_command()
+            sys.stdout.flush()
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
     except SIGTERMException:
         raise SystemExit(128 + signal.SIGTERM) from None  # Lightning would report success
     except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         raise SystemExit(1) from None
+    except OSError as error:  # in a library's own files, or in redirected output
+        if error.errno not in DISK_ERRORS:
+            raise
+        _discard_output()
+        raise SystemExit(f"error: Cannot write: {error}. Free some space, or choose another place.") from None
     except MisconfigurationException as error:
         raise SystemExit(f"error: {error}") from None
     except ValueError as error:
         if not isinstance(cause := cause_of(error), InputError):
             raise
         message = str(cause).rpartition("InputError: ")[2].strip()  # a loader's worker prefixes its traceback
+        if isinstance(cause, UsageError):
+            print(f"error: {message}", file=sys.stderr)
+            raise SystemExit(2) from None
         raise SystemExit(f"error: {message}") from None
+
+
+def _discard_output() -> None:
+    """What cannot be written would make Python fail again as it exits."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,5 +1,7 @@
 """Commands that work on a saved model or architecture."""
 
+import sys
+from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
@@ -8,19 +10,21 @@ from typing import TypeVar
 from lightning import LightningDataModule
 from tqdm import tqdm
 
+from lightning_autonet.core.console import printable
 from lightning_autonet.core.drawing import FORMATS, save_figure
 from lightning_autonet.core.errors import InputError, require_at_least, require_between
 from lightning_autonet.core.files import is_stream, output_path, read_text, write_records
 from lightning_autonet.core.module import AutonetModule
 from lightning_autonet.core.sizing import check_suits
 from lightning_autonet.data.batches import BatchedDataModule
+from lightning_autonet.data.sources.tree import IMAGE_SUFFIXES, read_tree
 from lightning_autonet.enas.derivation import MAX_CANDIDATES
 from lightning_autonet.enas.method import save_ranking
 from lightning_autonet.enas.search import ENASSearch
 from lightning_autonet.experiments.factory import ObjectFactory
 from lightning_autonet.experiments.folder import RunFolder
 from lightning_autonet.experiments.job import Job
-from lightning_autonet.experiments.loading import load
+from lightning_autonet.experiments.loading import best_of, load
 from lightning_autonet.experiments.presets import preset_files
 from lightning_autonet.experiments.scoring import model_and_data
 from lightning_autonet.randwire.damage import mean_by_degree, measure_damage
@@ -41,10 +45,9 @@ def draw(architecture: str | None = None, ckpt_path: str | None = None, output: 
     """
     if (architecture is None) == (ckpt_path is None):
         raise InputError("Give either --architecture or --ckpt_path.")
-    path = output_path(output, [architecture, ckpt_path])
+    path = output_path(output, [architecture, ckpt_path and best_of(ckpt_path)])
     drawing.draw(load(ckpt_path) if ckpt_path else architecture, path)
-    print(f"Wrote {output}")
-    return [path]
+    return _announce([], path)
 
 
 def presets() -> None:
@@ -67,14 +70,14 @@ def derive(
     """
     require_between(1, MAX_CANDIDATES, candidates=candidates, finalists=finalists)
     path = output_path(output, _inputs(job))
-    ranking = output_path(path.with_suffix(".ranking.json"), _inputs(job))
+    ranking = None if is_stream(path) else output_path(path.with_suffix(".ranking.json"), _inputs(job))
     search, data = _ready(job, ckpt_path, ENASSearch)
     search.candidates, search.finalists = candidates or search.candidates, finalists or search.finalists
     architecture = search.derive(data.val_dataloader(), seed=job.config["seed_everything"])
     architecture.save(path)
-    save_ranking(search, ranking)
-    print(f"{search.monitor[0]}: {search.ranking[0].final_score:.4g} with shared weights\nWrote {output} and {ranking}")
-    return [path, ranking]
+    if ranking:
+        save_ranking(search, ranking)
+    return _announce([f"{search.monitor[0]}: {search.ranking[0].final_score:.4g} with shared weights"], path, ranking)
 
 
 def damage(job: Job, ckpt_path: str, output: str = "damage.csv", max_batches: int | None = None) -> list[Path]:
@@ -88,10 +91,11 @@ def damage(job: Job, ckpt_path: str, output: str = "damage.csv", max_batches: in
     """
     require_at_least(1, max_batches=max_batches)
     table = output_path(output, _inputs(job))
+    plot = None
     if table.suffix.lower() in FORMATS:  # the name is that of the plot, then
         table, plot = output_path(table.with_suffix(".csv"), _inputs(job)), table
-    else:
-        plot = output_path("damage.svg" if is_stream(table) else table.with_suffix(".svg"), _inputs(job))
+    elif not is_stream(table):
+        plot = output_path(table.with_suffix(".svg"), _inputs(job))
     model, data = _ready(job, ckpt_path, RandWire)
     if not (validation := data.val_dataloader()):
         raise InputError("The damage study needs validation data. Set the data's val_fraction above 0.")
@@ -100,19 +104,30 @@ def damage(job: Job, ckpt_path: str, output: str = "damage.csv", max_batches: in
     )
     intact, removals = measure_damage(model.network, batches)
     write_records(table, [asdict(removal) for removal in removals])
-    save_figure(plot_damage(removals), plot)
-    print(f"intact accuracy: {intact:.2%}")
+    if plot:
+        save_figure(plot_damage(removals), plot)
+    lines = [f"intact accuracy: {intact:.2%}"]
     for kind, means in mean_by_degree(removals).items():
-        print(f"{DEGREE_MEANS[kind]:<28}mean accuracy lost")
-        print("\n".join(f"{degree:<28}{lost:.2%}" for degree, lost in means.items()))
-    print(f"Wrote {table} and {plot}")
-    return [table, plot]
+        lines.append(f"{DEGREE_MEANS[kind]:<28}mean accuracy lost")
+        lines += [f"{degree:<28}{lost:.2%}" for degree, lost in means.items()]
+    return _announce(lines, table, plot)
 
 
-def _inputs(job: Job) -> list[str | Path | None]:
+def _announce(lines: list[str], *outputs: Path | None) -> list[Path]:
+    """Print the lines and the outputs' names, clear of any output that is a pipe. It returns the ordinary files."""
+    written = [path for path in outputs if path]
+    files = [path for path in written if not is_stream(path)]
+    text = "\n".join([*lines, f"Wrote {' and '.join(map(str, written))}"])
+    print(printable(text), file=sys.stdout if files == written else sys.stderr)
+    return files
+
+
+def _inputs(job: Job) -> Iterator[str | Path | None]:
     data = (job.config["data"] or {}).get("init_args", {})
     run = RunFolder.place_of(Path(job.ckpt_path or "").expanduser())
-    return [job.ckpt_path, data.get("root"), data.get("labels"), run.config]
+    yield from (best_of(job.ckpt_path or ""), run.config, *job.config_files, data.get("root"), data.get("labels"))
+    if data.get("root") and Path(data["root"]).is_dir():
+        yield from read_tree(Path(data["root"]), (*IMAGE_SUFFIXES, ".txt")).all_files
 
 
 def _ready(job: Job, ckpt_path: str, wanted: type[Module]) -> tuple[Module, LightningDataModule]:

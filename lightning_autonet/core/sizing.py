@@ -52,7 +52,7 @@ class Stated:
             return spec
         if len(stated.mean) not in (0, 1, spec.in_channels) and self.in_channels:
             raise InputError(f"preprocessing has {len(stated.mean)} means for {spec.in_channels} channel(s).")
-        size = stated.image_size or (spec.preprocessing.image_size if spec.preprocessing else None)
+        size = stated.image_size or (spec.preprocessing.image_size if spec.preprocessing else spec.trained_size)
         return replace(spec, preprocessing=replace(stated, image_size=size))
 
 
@@ -238,8 +238,11 @@ def replace_head(module: "AutonetModule", num_classes: int) -> None:
 def note_own_preprocessing(module: "AutonetModule", batch: Any) -> None:
     """Batches from the user's own loaders show their size, and whether they were normalised in some unknown way."""
     spec, images = module.spec, images_in(batch)
+    if images is not None and spec.preprocessing is None:
+        module.spec = replace(spec, trained_size=as_pair(images.shape[-2:]))
     if images is None or spec.preprocessing is None or hasattr(module.trainer.datamodule, "prepare_for"):  # type: ignore[attr-defined]
         return
     is_known = module.stated.preprocessing is not None or bool(spec.preprocessing.mean) or are_plain_pixels(images)
     size = spec.preprocessing.image_size or as_pair(images.shape[-2:])
-    module.spec = replace(spec, preprocessing=replace(spec.preprocessing, image_size=size) if is_known else None)
+    known = replace(spec.preprocessing, image_size=size) if is_known else None
+    module.spec = replace(spec, preprocessing=known, trained_size=None if is_known else size)

@@ -30,10 +30,12 @@ class DataSpec:
     text: bool = False
     class_counts: tuple[int, ...] = ()  # of the training images
     preprocessing: Preprocessing | None = field(default_factory=Preprocessing)  # None: the user's own, and unknown
+    trained_size: tuple[int, int] | None = None  # of the batches, where the rest of their preprocessing is unknown
     split: SplitRecord | UnrecordedSplit | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "image_size", as_pair(self.image_size))
+        object.__setattr__(self, "trained_size", self.trained_size and as_pair(self.trained_size))
         for name in ("names", "mean", "std", "class_counts"):  # JSON brings lists
             object.__setattr__(self, name, tuple(getattr(self, name)))
         require_between(0, MAX_CLASSES, num_classes=self.num_classes)

@@ -29,6 +29,7 @@ class SplitRecord:
     packed: str = field(repr=False)  # as text, since every checkpoint writes it
     grouped: bool = False  # whether groups, such as subjects, were kept in one split
     classes: Mapping[str, int] = field(default_factory=dict)  # each class's role, where the split is by class
+    from_format_1: bool = False  # such a split ignored copies, and is kept for as long as its files are unchanged
 
     @classmethod
     def of(cls, images: np.ndarray, grouped: bool = False, classes: Mapping[str, int] | None = None) -> Self:

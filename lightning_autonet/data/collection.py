@@ -16,9 +16,9 @@ from lightning_autonet.core.seeding import seeded
 from lightning_autonet.core.spec import DataSpec
 from lightning_autonet.core.split_record import FINGERPRINT
 from lightning_autonet.data.labelled_images import Pixels
-from lightning_autonet.data.pictures import Pictures, in_parts, stack
+from lightning_autonet.data.pictures import DECODERS, Pictures, in_parts, stack
 from lightning_autonet.data.sources import datasets
-from lightning_autonet.data.sources.decoding import Header, Picture, header_of, read_header, read_picture
+from lightning_autonet.data.sources.decoding import Header, Picture, header_of, read_bytes, read_header, read_picture
 from lightning_autonet.data.sources.listing import Listing
 from lightning_autonet.data.sources.source import ImageSource
 from lightning_autonet.data.splits import copies
@@ -27,6 +27,7 @@ from lightning_autonet.data.transforms.preprocessor import LEAST_DECODED_SIDE, S
 
 SAMPLE = 32
 THREADED_PIXELS = 150 * 150  # smaller images spend their time in Python, where threads only hinder each other
+PIXELS_AT_ONCE = 150_000_000  # in all decoders together, which bounds their memory
 TRAITS = np.dtype([("is_grey", "?"), ("is_raw", "?"), ("channels", "i4"), ("low", "f8"), ("high", "f8")])
 FRAMED = {"crop": "cropped", "pad": "padded", "squeeze": "squeezed"}
 
@@ -86,7 +87,9 @@ class ImageCollection:
 
     def describe(self) -> str:
         settings, (height, width) = self.preprocessor.settings, self.preprocessor.size
-        framed = "from eval_transform" if self.source.eval_transform else f"{FRAMED[settings.framing]} where they differ"
+        framed = (
+            "from eval_transform" if self.source.eval_transform else f"{FRAMED[settings.framing]} where they differ"
+        )
         depth = f", {self.preprocessor.channels} channel(s) of over 8 bits" if settings.value_range else ""
         bands = f", {self.preprocessor.channels} bands" if self.preprocessor.channels > 3 and not depth else ""
         place = "kept in memory" if self.in_memory else "streamed"
@@ -103,26 +106,32 @@ class ImageCollection:
 
     def _scan_part(self, rows: range) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         pictures, keeps = self._pictures(), self.in_memory and not self._learns_range
-        fingerprints, traits, thumbnails, pixels = np.zeros(len(rows), FINGERPRINT), [], [], []
-        for place, row in enumerate(rows):
-            picture = pictures.picture(row) if keeps else self._glimpse(row)
-            fingerprints["digest"][place] = copies.digest_of(self.listing.keys[row], picture)
+        least_side = self.preprocessor.least_side if keeps else LEAST_DECODED_SIDE
+        digests, encodings, spectra, traits, pixels = [], [], [], [], []
+        for row in rows:
+            picture, content = self._read(row, least_side)
+            digests.append(copies.digest_of(content))
             if not self.listing.published:
-                fingerprints["encoding"][place] = copies.encoding_of(picture)
-                thumbnails.append(copies.thumbnail_of(picture))
+                encodings.append(copies.encoding_of(picture))
+                spectra.append(copies.spectrum_of(picture))
             traits.append(_traits(picture))
             if keeps:
                 pixels.append(self.preprocessor(picture, pictures.name_of(row)))
-        if thumbnails:
-            fingerprints["sketch"] = copies.sketches_of(thumbnails)
+        fingerprints = np.zeros(len(rows), FINGERPRINT)
+        fingerprints["digest"] = np.array(digests, np.uint64)
+        if spectra:
+            fingerprints["encoding"], fingerprints["sketch"] = encodings, copies.sketches_of(spectra)
         return fingerprints, np.array(traits, TRAITS), stack(pixels) if keeps else None
 
-    def _glimpse(self, row: int) -> Picture:
-        """No more than a fingerprint needs, and the same each time."""
+    def _read(self, row: int, least_side: int | None) -> tuple[Picture, bytes]:
+        """An image, the same each time, and the bytes by which it is known."""
+        key = self.listing.keys[row]
         if self.listing.read is None:
-            return read_picture(self.listing.keys[row], LEAST_DECODED_SIDE, self.preprocessor.settings.force_8_bit)
+            content = read_bytes(key)
+            return read_picture(key, least_side, self.preprocessor.settings.force_8_bit, content=content), content
         with seeded("fingerprint") if self._is_random else nullcontext():
-            return self.listing.read(self.listing.keys[row])
+            picture = self.listing.read(key)
+        return picture, np.asarray(picture).tobytes()
 
     def _keep(self, rows: range, pixels: np.ndarray) -> None:
         if self._pixels is None:
@@ -178,10 +187,11 @@ def unknown_preprocessing() -> InputError:
     )
 
 
-def _ways_to_decode(listing: Listing, headers: list[Header], may_fork: bool) -> tuple[bool, bool]:
-    """Whether threads, and whether processes, are allowed. A user's Dataset may bear neither."""
-    is_large = max(math.prod(header.size) for header in headers) > THREADED_PIXELS
-    return listing.read is None and is_large, may_fork and listing.read is not torch.as_tensor
+def _ways_to_decode(listing: Listing, headers: list[Header], may_fork: bool) -> tuple[bool, bool, int]:
+    """Whether threads, and whether processes, are allowed, and how many. A user's Dataset may bear neither."""
+    largest = max(math.prod(header.size) for header in headers)
+    threads, processes = listing.read is None and largest > THREADED_PIXELS, listing.read is not torch.as_tensor
+    return threads, may_fork and processes, min(DECODERS, max(1, PIXELS_AT_ONCE // largest))
 
 
 def _traits(picture: Picture) -> tuple[bool, bool, int, float, float]:

@@ -32,6 +32,7 @@ from lightning_autonet.data.transforms.augmentation import Augmentation
 
 MAX_EPISODES_PER_BATCH = 4096
 MAX_EVALUATION_EPISODES = 1_000_000
+MAX_BATCH_VALUES = 2**30  # 4 GB of floats, before any layer has run
 DEFAULT_WAYS = 5
 EVALUATION_BATCH = 32  # episodes
 NO_AUGMENTATION = Augmentation()
@@ -154,11 +155,23 @@ class EpisodicDataModule(ImageDataModuleBase):
             spec = tasks.draw(range(8)).pool.describe()  # type: ignore[attr-defined]
         else:
             spec = super().load(model, stage)
+            if stage not in EVALUATED:
+                self._require_batch_to_fit(spec)
         for split in {EVALUATED[stage]} & self.splits.keys() if stage in EVALUATED else self.splits:
             for sampler in self.samplers(split):
                 if isinstance(sampler, TasksetSampler):  # impossible episodes are refused before training is spent
                     sampler.draw([0])
         return spec
+
+    def _require_batch_to_fit(self, spec: DataSpec) -> None:
+        [sampler] = self.samplers("train")
+        assert isinstance(sampler, EpisodeSampler)
+        images = self.episodes_per_batch * sampler.n_way * (sampler.n_shot + sampler.n_query)
+        if images * spec.in_channels * math.prod(spec.image_size) > MAX_BATCH_VALUES:
+            raise InputError(
+                f"A batch would have {images:,} images of {spec.image_size}, which take over 4 GB. "
+                "Lower episodes_per_batch or image_size."
+            )
 
     def divide(
         self, images: LabelledImages, known: Identities, record: SplitRecord | None, new_to: str | None

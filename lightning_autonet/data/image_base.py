@@ -12,13 +12,15 @@ import torch
 from lightning_autonet.core.console import counted, first_few, say
 from lightning_autonet.core.errors import InputError, require_at_least, require_between
 from lightning_autonet.core.spec import DataSpec
-from lightning_autonet.core.split_record import FINGERPRINT, SplitRecord, UnrecordedSplit
+from lightning_autonet.core.split_record import FINGERPRINT, ROLE_OF_SPLIT, SplitRecord, UnrecordedSplit
 from lightning_autonet.data.batches import SPLITS, BatchedDataModule
 from lightning_autonet.data.collection import ImageCollection
 from lightning_autonet.data.labelled_images import LabelledImages
 from lightning_autonet.data.pictures import Pictures
+from lightning_autonet.data.sources.decoding import read_bytes
 from lightning_autonet.data.sources.listing import Listing
 from lightning_autonet.data.sources.source import ImageSource
+from lightning_autonet.data.splits.copies import digest_of
 from lightning_autonet.data.splits.identity import Identities, recorded
 from lightning_autonet.data.transforms.augmentation import Augmentation
 from lightning_autonet.data.transforms.preprocessor import Preprocessor
@@ -73,12 +75,18 @@ class ImageDataModuleBase(BatchedDataModule):
 
     def load(self, model: DataSpec | None, stage: str) -> DataSpec:
         split = model.split if model else None
-        if model is None or not isinstance(split, UnrecordedSplit):
-            if model is not None and split is None and stage in EVALUATED:
-                say("note: the model has no record of its training images, so none can be kept out of this split")
-            return self._load(model, stage, split)  # type: ignore[arg-type]
-        if spec := self.load_as_format_1(model, stage):
-            return spec
+        if model is not None and isinstance(split, UnrecordedSplit):
+            return self._load_unrecorded(model, stage)
+        assert not isinstance(split, UnrecordedSplit)
+        if model is not None and split is None and stage in EVALUATED:
+            say("note: the model has no record of its training images, so none can be kept out of this split")
+        if model and split and split.from_format_1 and stage != "finetune" and self._is_unchanged(model, split):
+            return self._load(model, stage, None, format_1=True)
+        return self._load(model, stage, split)
+
+    def _load_unrecorded(self, model: DataSpec, stage: str) -> DataSpec:
+        if spec := self.load_as_format_1(model, "test" if stage == "finetune" else stage):
+            return self.load(replace(model, split=spec.split), stage) if stage == "finetune" else spec
         changed = "The checkpoint has format 1, which lists no images, and this is not the very data that it trained on"
         if stage not in EVALUATED:
             warnings.warn(f"{changed}. Any that it did train on may now be in the test.", stacklevel=1)
@@ -95,9 +103,7 @@ class ImageDataModuleBase(BatchedDataModule):
         assert isinstance(model.split, UnrecordedSplit)
         assert model.preprocessing is not None
         try:
-            self.listing = self.source.list(format_1=True)
-            unread = LabelledImages.of(torch.empty(0), self.listing.labels, self.classes_for(self.listing, model))
-            self.rows, _ = self.divide(unread, Identities.all_new(len(self.listing)), None, None)
+            unread = self._divide_as_format_1(model)
             preprocessor = Preprocessor(model.preprocessing, model.in_channels, None, self.source.resized_crop)
             pictures = Pictures(self.listing.keys, preprocessor, self.listing.read)
             mean = model.split.mean and self.training_images(replace(unread, pixels=pictures)).describe().mean
@@ -105,7 +111,27 @@ class ImageDataModuleBase(BatchedDataModule):
             return None
         if not np.allclose(mean, model.split.mean, rtol=0, atol=2e-5):
             return None
+        if not mean:
+            say("note: this fine-tuned checkpoint of format 1 lists no images. Its split holds only if none changed.")
         return self._load(model, stage, None, format_1=True)
+
+    def _divide_as_format_1(self, model: DataSpec) -> LabelledImages:
+        self.listing = self.source.list(format_1=True)
+        unread = LabelledImages.of(torch.empty(0), self.listing.labels, self.classes_for(self.listing, model))
+        self.rows, _ = self.divide(unread, Identities.all_new(len(self.listing)), None, None)
+        return unread
+
+    def _is_unchanged(self, model: DataSpec, record: SplitRecord) -> bool:
+        """Whether dividing as format 1 did gives every file the role on record."""
+        try:
+            self._divide_as_format_1(model)
+        except InputError:
+            return False
+        return self.listing.read is None and set(record.images[["digest", "role"]].tolist()) == {
+            (digest_of(read_bytes(self.listing.keys[row])), ROLE_OF_SPLIT[split])
+            for split, rows in self.rows.items()
+            for row in rows.tolist()
+        }
 
     def _load(self, model: DataSpec | None, stage: str, record: SplitRecord | None, format_1: bool = False) -> DataSpec:
         kept = None if stage == "finetune" else model  # whose classes and preprocessing the data must have
@@ -127,6 +153,11 @@ class ImageDataModuleBase(BatchedDataModule):
         self.notes = [*listing.notes, *notes]
         final = self._describe_split(record)
         say(*_describe_copies(listing, known), *_left_out(notes), *([final] if final != plan else []), *self.remarks())
+        if new_to == "test" and not len(self.rows.get("test", ())):
+            raise InputError(
+                f"Nothing in {self.source.name} is left to test on. Give images that the model has not seen, "
+                "and for few-shot episodes two or more new classes."
+            )
 
         pixels = collection.pixels(torch.from_numpy(self.rows["train"]))
         evaluated, training = (replace(everything, pixels=own) for own in pixels)
@@ -137,7 +168,7 @@ class ImageDataModuleBase(BatchedDataModule):
             spec = self.training_images(evaluated if self.source.train_transform else training).describe()
         else:
             raise InputError("No training images are left; see what was left out. Add some that the test lacks.")
-        split = self.record(recorded(fingerprints, self.rows, record), record)
+        split = replace(self.record(recorded(fingerprints, self.rows, record), record), from_format_1=format_1)
         return replace(spec, preprocessing=collection.preprocessing, split=split)
 
     def _describe_classes(self) -> str:

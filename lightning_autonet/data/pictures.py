@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from lightning_autonet.core.errors import InputError
 from lightning_autonet.data.batches import Batches, unchanged
 from lightning_autonet.data.sources.decoding import Picture
 from lightning_autonet.data.transforms.preprocessor import Preprocessor
@@ -54,23 +55,37 @@ def stack(images: Sequence[np.ndarray]) -> np.ndarray:
     return np.stack(images)
 
 
-def in_parts(work: Callable[[range], Part], count: int, threads: bool, processes: bool) -> Iterator[tuple[range, Part]]:
+def in_parts(
+    work: Callable[[range], Part], count: int, threads: bool, processes: bool, workers: int = DECODERS
+) -> Iterator[tuple[range, Part]]:
     """``work`` on consecutive ranges of ``count`` images, side by side in whichever way is allowed and pays."""
     size = min(IMAGES_PER_PART, math.ceil(count / (4 * DECODERS)))
     parts = [range(start, min(start + size, count)) for start in range(0, count, size)]
     if processes and count >= FORKED_IMAGES and _can_fork():
         # With its own context and generator, it neither fixes the start method nor draws from the global stream.
         apart: dict[str, Any] = {"multiprocessing_context": "fork", "generator": torch.Generator()}
-        numbered = Batches(lambda number: work(parts[number]), len(parts))
-        yield from zip(parts, DataLoader(numbered, None, num_workers=DECODERS, collate_fn=unchanged, **apart), strict=True)
+        numbered = Batches(lambda number: _result_or_refusal(work, parts[number]), len(parts))
+        results = DataLoader(numbered, None, num_workers=workers, collate_fn=unchanged, **apart)
+        for part, result in zip(parts, results, strict=True):
+            if isinstance(result, InputError):
+                raise result
+            yield part, result
     elif threads:
-        pool = ThreadPoolExecutor(DECODERS)
+        pool = ThreadPoolExecutor(workers)
         try:
             yield from zip(parts, pool.map(work, parts), strict=True)
         finally:
             pool.shutdown(cancel_futures=True)  # a bad file is reported at once
     else:
         yield from zip(parts, map(work, parts), strict=True)
+
+
+def _result_or_refusal(work: Callable[[range], Part], rows: range) -> Part | InputError:
+    """A DataLoader would put a traceback into the message."""
+    try:
+        return work(rows)
+    except InputError as error:
+        return error
 
 
 def _can_fork() -> bool:

@@ -172,7 +172,7 @@ class TextDataModule(BatchedDataModule):
 
 
 def _unknown_share(tokens: list[str], vocabulary: Container[str]) -> float:
-    """<unk> is easy to predict, and so lowers a perplexity. Line ends and marks, which are always known, do not count."""
+    """<unk> is easy to predict, and so lowers a perplexity. Line ends and marks are not words."""
     words = {token: count for token, count in Counter(tokens).items() if token != END and any(map(str.isalnum, token))}
     unknown = sum(count for word, count in words.items() if word == UNKNOWN or word not in vocabulary)
     return unknown / max(1, sum(words.values()))

@@ -41,7 +41,7 @@ class Reader:
         if spec.preprocessing is None and transform is None:
             raise unknown_preprocessing()
         known = spec.preprocessing or Preprocessing()
-        settings = replace(known, image_size=known.image_size or spec.image_size, mean=(), std=())
+        settings = replace(known, image_size=known.image_size or spec.trained_size or spec.image_size, mean=(), std=())
         if transform is not None:  # which has done any cropping
             settings = replace(settings, crop_share=1.0)
         return cls(Preprocessor(settings, spec.in_channels, transform), spec.preprocessing is not None)
@@ -53,7 +53,7 @@ class Reader:
         transformed = self.preprocessor.transformed(picture, file)
         if (size := header_of(transformed).size) != self.preprocessor.size:
             raise UnfitTransform(
-                f"The transform makes {file} {size}, but the network is laid out for {self.preprocessor.size}. Add the "
+                f"The transform makes {file} {size}, but the network was trained on {self.preprocessor.size}. Add the "
                 "resizing that training had to it, or load the model with preprocessing=Preprocessing(image_size=...)."
             )
         return replace(self.preprocessor, transform=None)(transformed, file)

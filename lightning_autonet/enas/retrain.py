@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from lightning import Callback
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from torch import Tensor, nn
 
 from lightning_autonet.core import private
 from lightning_autonet.core.checkpoints import KEY, keep_arguments
-from lightning_autonet.core.errors import require_between
+from lightning_autonet.core.errors import InputError, require_between
 from lightning_autonet.core.optim import OptimizerConfig, OptimizerName, ScheduleName
 from lightning_autonet.core.preprocessing import ImageSize, Preprocessing
 from lightning_autonet.core.sizing import Stated
@@ -103,6 +104,9 @@ class ENASRetrain(ENASModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
+        averages = [c for c in self.trainer.callbacks if isinstance(c, WeightAveraging | StochasticWeightAveraging)]  # type: ignore[attr-defined]
+        if self.average_from is not None and len(averages) > 1:
+            raise InputError("average_from and a callback would both average the weights. Leave one out.")
         if type(self.space) not in (MicroSpace, RecurrentSpace):  # a macro network has reductions that no skip reads
             private.allow_unused_parameters(self.trainer)
 

@@ -17,7 +17,7 @@ from lightning_autonet.experiments.folder import RunFolder
 from lightning_autonet.experiments.job import ConfigSource, Job
 from lightning_autonet.experiments.quiet import quietly
 from lightning_autonet.experiments.result import Result
-from lightning_autonet.experiments.resuming import saying_how_to_resume
+from lightning_autonet.experiments.resuming import require_same_study, saying_how_to_resume
 from lightning_autonet.experiments.run import Execution
 from lightning_autonet.experiments.scoring import model_and_data
 from lightning_autonet.randwire.graphs import Wiring
@@ -104,6 +104,7 @@ def _folder_of(job: Job) -> RunFolder:
     folder = RunFolder.around(Path(job.ckpt_path).expanduser())
     if folder is None or "study" not in (folder.saved_config() or {}):
         raise InputError(f"{job.ckpt_path} is not the folder of a study. Give the folder that compare made.")
+    require_same_study(folder, job)
     return folder
 
 

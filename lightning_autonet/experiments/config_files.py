@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_autonet.core.errors import InputError
-from lightning_autonet.core.files import parse_yaml, read_text
+from lightning_autonet.core.files import MAX_DEPTH, parse_yaml, read_text
 from lightning_autonet.core.method import Config, Method
 from lightning_autonet.experiments.folder import RunFolder
 from lightning_autonet.experiments.locations import with_data_found
@@ -22,6 +22,16 @@ _TEXT = ("root", "labels", "default_root_dir", "architecture", "init_from", "cla
 _SECTIONS = ("model", "data", "trainer", "study", "init_args")
 
 
+def check_depth(arguments: Sequence[str]) -> None:
+    """The parser reads each value as YAML, and would crash on one that is nested very deep."""
+    for before, argument in pairwise(["", *arguments]):
+        option, _, value = argument.partition("=") if argument.startswith("--") else (before, "", argument)
+        if option.count(".") > MAX_DEPTH:
+            raise InputError(f"The option {option[:40]}... is nested more than {MAX_DEPTH} deep. Check its name.")
+        if sum(map(value.count, ("[", "{", "- ", "? ", "*"))) > MAX_DEPTH // 2:
+            parse_yaml(value, option)
+
+
 def with_configs_resolved(arguments: Sequence[str]) -> list[str]:
     """Presets become their files. A checkpoint given without any --config brings that of its run."""
     resolved: list[str] = []
@@ -30,8 +40,8 @@ def with_configs_resolved(arguments: Sequence[str]) -> list[str]:
     configs = [place + 1 for place, argument in enumerate(resolved[:-1]) if argument in ("--config", "-c")]
     for place in configs:
         resolved[place] = _checked(resolved[place])
-    if not configs and (checkpoint := _value_of("ckpt_path", resolved)):
-        root = _value_of("data.root", resolved) or _value_of("data.init_args.root", resolved)
+    if not configs and (checkpoint := _last_value("ckpt_path", resolved)):
+        root = _last_value("data.root", resolved) or _last_value("data.init_args.root", resolved)
         if (config := config_beside(Path(checkpoint).expanduser(), root)) is not None:
             return ["--config", _inline(config), *resolved]
     return resolved
@@ -47,10 +57,13 @@ def config_beside(checkpoint: Path, new_root: str | None = None) -> Config | Non
     return with_data_found(config, folder.path, new_root)
 
 
-def _value_of(option: str, arguments: Sequence[str]) -> str | None:
+def values_of(option: str, arguments: Sequence[str]) -> list[str]:
     values = [after for before, after in pairwise(arguments) if before == f"--{option}"]
-    values += [argument.partition("=")[2] for argument in arguments if argument.startswith(f"--{option}=")]
-    return values[-1] if values else None
+    return values + [argument.partition("=")[2] for argument in arguments if argument.startswith(f"--{option}=")]
+
+
+def _last_value(option: str, arguments: Sequence[str]) -> str | None:
+    return next(reversed(values_of(option, arguments)), None)
 
 
 def _checked(name: str) -> str:

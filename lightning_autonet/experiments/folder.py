@@ -53,7 +53,10 @@ class RunFolder:
     def around(cls, path: Path) -> "RunFolder | None":
         """The same, if it is a folder that we made, and so may write to. A user's own may look much like one."""
         folder = cls.place_of(path)
-        config = folder.saved_config()
+        try:
+            config = folder.saved_config()
+        except InputError:  # we write only plain YAML
+            return None
         if config is None or tuple(config)[: len(SECTIONS)] != SECTIONS:
             return None
         curves = [folder.metrics, *folder.path.glob("*/metrics.csv")]  # by which a renamed run is known

@@ -18,7 +18,7 @@ from lightning_autonet.core.console import is_main_process
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.files import write_text
 from lightning_autonet.core.method import Config, Method
-from lightning_autonet.experiments.config_files import with_configs_resolved
+from lightning_autonet.experiments.config_files import check_depth, values_of, with_configs_resolved
 from lightning_autonet.experiments.factory import method_of
 from lightning_autonet.experiments.folder import SECTIONS, RunFolder
 from lightning_autonet.experiments.locations import with_absolute_paths
@@ -34,6 +34,7 @@ class Job:
     ckpt_path: str | None = None
     wandb: str | None = None  # not in the config, so that a copy of the file sends nothing anywhere
     overridden: tuple[str, ...] = ()  # the options that were given one by one, as "model.lr"
+    config_files: tuple[str, ...] = ()  # which no output may replace
 
     @classmethod
     def from_options(cls, options: Config, arguments: Sequence[str]) -> "Job":
@@ -45,7 +46,8 @@ class Job:
             config["seed_everything"] = int(inherited or secrets.randbits(31))
         names = (argument[2:].partition("=")[0] for argument in arguments if argument.startswith("--"))
         overridden = tuple(name.replace(".init_args", "") for name in names)
-        return cls(with_absolute_paths(config), options.get("ckpt_path"), options.get("wandb"), overridden)
+        files = tuple(name for name in values_of("config", arguments) if not name.lstrip().startswith("{"))
+        return cls(with_absolute_paths(config), options.get("ckpt_path"), options.get("wandb"), overridden, files)
 
     @classmethod
     def parse(
@@ -58,18 +60,25 @@ class Job:
         sources = [config] if isinstance(config, str | Path | Mapping) else config or []
         arguments = [f"--config={_as_argument(source)}" for source in sources]
         arguments += [f"--{name}={_as_argument(value)}" for name, value in _flattened(overrides or {}).items()]
-        arguments = with_configs_resolved(arguments)
+        check_depth(arguments)
+        resolved = with_configs_resolved(arguments)
         parser = Parser()
         parser.add_argument("--config", action=ActionConfigFile)
         parser.add_argument("--ckpt_path", type=str | None)
         add_job_arguments(parser)
         if study is not None:
             parser.add_argument("--study", type=study, default=study())
-        return cls.from_options(parser.plain(parser.parse_args(arguments)), arguments)
+        return cls.from_options(parser.plain(parser.parse_args(resolved)), arguments)
 
     @property
     def method(self) -> Method:
         return method_of(self.config)
+
+    def prepared(self) -> Config:
+        """The config as its method completes it. A stored run is complete, and outlives the one it started from."""
+        source = self.config["init_from"]
+        is_gone = self.ckpt_path and source and "://" not in source and not Path(source).exists()
+        return self.config if is_gone else self.method.prepare(self.config)
 
     def with_config(self, config: Config) -> "Job":
         return replace(self, config=config)

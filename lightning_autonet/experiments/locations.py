@@ -27,9 +27,11 @@ def with_data_found(config: Config, run: Path, new_root: str | None = None) -> C
     """A stored run's configuration, for data that has moved along with it, or for the data in ``new_root``."""
     config = merged(config, {})
     data = _arguments(config, "data")
-    for key in DATA_PATHS:
-        if isinstance(data.get(key), str):
-            data[key] = str(_found(Path(data[key]).expanduser(), run))
+    stored = {key: Path(data[key]).expanduser() for key in DATA_PATHS if isinstance(data.get(key), str)}
+    data.update({key: str(_found(path, run)) for key, path in stored.items()})
+    if len(stored) == 2 and not Path(data["root"]).exists() and stored["labels"].is_relative_to(stored["root"]):
+        depth = len(stored["labels"].relative_to(stored["root"]).parts)  # a renamed root is known by its table
+        data["root"] = str(Path(data["labels"]).parents[depth - 1])
     if new_root and data.get("labels"):
         data["labels"] = _table_for(Path(new_root).expanduser(), Path(data["labels"]), data.get("root"))
         if data["labels"] is None and data.get("group_by") not in (None, "none", "folder"):

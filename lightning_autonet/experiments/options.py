@@ -22,13 +22,17 @@ _ABOUT_UNIONS = re.compile(
 )
 
 
+class UsageError(InputError):
+    """An option that the parser refuses. The command line exits with status 2, as argparse does."""
+
+
 class Parser(ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """One message, without the page of usage that would bury it."""
         if not self.exit_on_error:  # jsonargparse's own trials of the types that a value may have
             super().error(message, ex)
         message = "\n".join(line for line in message.splitlines() if not _ABOUT_UNIONS.search(line))
-        raise InputError(f"{message}\nSee --help for the options.") from None
+        raise UsageError(f"{message}\nSee --help for the options.") from None
 
     def plain(self, parsed: Namespace) -> Config:
         return yaml.safe_load(self.dump(parsed, skip_unset=False))

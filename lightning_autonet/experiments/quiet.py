@@ -1,9 +1,12 @@
-"""Keeping a job's output to what its user can act on."""
+"""Keeping a job's output to what its user can act on, and leaving its program's settings as they were."""
 
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from lightning.pytorch.utilities.seed import isolate_rng
 
 # Advice that does not apply here, and deprecations between our dependencies.
 NOISE = (
@@ -21,18 +24,23 @@ NOISE = (
     ".*callbacks used to create the checkpoint need to be provided",
 )
 LEVELS = {"lightning.pytorch": logging.WARNING, "lightning.fabric": logging.WARNING, "torch.onnx": logging.ERROR}
+SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")  # by which Lightning would reseed for every later Trainer
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
     before = {name: logging.getLogger(name).level for name in LEVELS}
+    seeds = {name: os.environ[name] for name in SEED_VARIABLES if name in os.environ}
     try:
         for name, level in LEVELS.items():
             logging.getLogger(name).setLevel(level)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), isolate_rng(include_cuda=False):
             for message in NOISE:
                 warnings.filterwarnings("ignore", message)
             yield
     finally:
+        for name in SEED_VARIABLES:
+            os.environ.pop(name, None)
+        os.environ.update(seeds)
         for name, level in before.items():
             logging.getLogger(name).setLevel(level)

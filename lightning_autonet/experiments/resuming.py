@@ -66,6 +66,33 @@ def with_settings_of(checkpoint: Path, job: Job, stage: Stage) -> Job:
     return job.with_config(config)
 
 
+def with_draws_of(folder: RunFolder | None, job: Job) -> Job:
+    """The same for the seed, and for what a method's callbacks drew at the start, such as RandWire's graphs."""
+    saved = (folder and folder.saved_config()) or {}
+    kept = {name: saved[name] for name in ("seed_everything", *job.method.callback_sections) if name in saved}
+    for section in job.method.callback_sections:
+        for name, value in _changes(kept.get(section), job.config[section], section).items():
+            if name.removesuffix(".class_path") in job.overridden:
+                raise InputError(f"A run goes on as it began, where {name} is {value}. Leave that out.")
+    if kept.get("seed_everything", job.config["seed_everything"]) != job.config["seed_everything"]:
+        say(f"note: the run keeps its seed, {kept['seed_everything']}")
+    return job.with_config(job.config | kept)
+
+
+def require_same_study(folder: RunFolder, job: Job) -> None:
+    """The trials that have finished stay, so those to come must be of the same model."""
+    saved = folder.saved_config() or {}
+    for section in ("seed_everything", "model", *job.method.sections):
+        for name, value in _changes(saved.get(section), job.config[section], section).items():
+            raise InputError(f"A study goes on as it began, where {name} is {value}. Keep that, or start a new one.")
+
+
+def _changes(saved: Any, wanted: Any, section: str) -> dict[str, Any]:
+    """The saved values, by the names of their options, that differ from those wanted."""
+    leaves = _leaves(wanted, section)
+    return {name: value for name, value in _leaves(saved, section).items() if leaves.get(name, value) != value}
+
+
 def _leaves(value: Any, name: str) -> dict[str, Any]:
     """Values by the names of their options."""
     if not isinstance(value, dict):
@@ -103,10 +130,18 @@ def saying_how_to_resume(command: str, folder: RunFolder) -> Iterator[None]:
         if not is_interrupt and not isinstance(stop, SIGTERMException):
             raise
         if is_main_process():
-            path = shlex.quote(str(folder.path))
-            print(f"Stopped. To go on: lightning-autonet {command} --ckpt_path {path}", file=sys.stderr)
+            print(f"Stopped. To go on: lightning-autonet {command} {_options_to_resume(folder)}", file=sys.stderr)
         if not is_interrupt:
             raise SystemExit(128 + signal.SIGTERM) from None  # Lightning would report success
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, on_interrupt)
         raise KeyboardInterrupt from None
+
+
+def _options_to_resume(folder: RunFolder) -> str:
+    options = ["--ckpt_path", str(folder.path)]
+    try:
+        config_beside(folder.path)
+    except InputError:  # it names classes of the user's own
+        options += ["--config", str(folder.config)]
+    return shlex.join(options)

@@ -70,15 +70,16 @@ class Execution:
         self.started, self.make = time.monotonic(), make or ObjectFactory()
         self.checkpoint = Path(job.ckpt_path).expanduser() if job.ckpt_path else None
         folder = folder or (RunFolder.around(self.checkpoint) if self.checkpoint else None)
-        self.job = job.with_config(job.method.prepare(job.config))
+        self.job = job.with_config(job.prepared())
         self.folder, self.place = folder or RunFolder(Path()), 0
         if folder is not None:
             self._find_checkpoint()
         if self.checkpoint is not None:
             self.place = resuming.stage_of(self.checkpoint, self.stages)
             self.job = resuming.with_settings_of(self.checkpoint, self.job, self.stage)
+            self.job = resuming.with_draws_of(RunFolder.around(self.checkpoint), self.job)
 
-        job.seed()
+        self.job.seed()
         self.model = self.make.model(self.stage.config, self.checkpoint)
         self.data = self.make.data(self.stage.config)
         with torch.random.fork_rng([]):

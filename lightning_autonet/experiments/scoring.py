@@ -29,7 +29,7 @@ def model_and_data(job: Job, make: ObjectFactory) -> tuple[AutonetModule, Lightn
     if checkpoint and not config["model"]:
         model = load(checkpoint)
     else:
-        stages = job.method.stages(job.method.prepare(config), Path())
+        stages = job.method.stages(job.prepared(), Path())
         config = stages[resuming.stage_of(checkpoint, stages) if checkpoint else 0].config
         model = make.model(config, checkpoint or None)
     data = make.data(config)

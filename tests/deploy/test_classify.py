@@ -11,8 +11,7 @@ from torch import nn
 
 import lightning_autonet as autonet
 from lightning_autonet import InputError, MatchingNetwork, classify
-from lightning_autonet.cli.job import load_module
-from lightning_autonet.deploy.classifier import Classifier
+from lightning_autonet.deploy.inference import InferenceModel
 from tests.deploy.conftest import NAMES
 from tests.helpers import cli, small_job, trainer, write_classes
 
@@ -53,7 +52,7 @@ def test_new_pictures_are_framed_as_the_test_data_was():
     fitted.save_checkpoint("model.ckpt")
     files = [data.splits["test"].pixels.keys[row] for row in data.splits["test"].rows]
     expected = torch.cat(fitted.predict(model, data)).amax(1).tolist()
-    assert [p.probability for p in classify(load_module("model.ckpt"), files)] == pytest.approx(expected, abs=1e-5)
+    assert [p.probability for p in classify(autonet.load("model.ckpt"), files)] == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_class_gains_nothing_from_repeating_its_examples(photos):
@@ -66,7 +65,7 @@ def test_a_class_gains_nothing_from_repeating_its_examples(photos):
 def test_a_bound_support_set_gives_the_modules_own_probabilities(photos):
     model = MatchingNetwork(nn.Flatten(), image_size=(12, 10), finetune_steps=2, finetune_lr=0.1)
     files = {name: [photos / name / f"0{n}.png" for n in range(2)] for name in ("cat", "dog")}
-    classifier, queries = Classifier(model, files), torch.rand(3, 3, 12, 10)
+    classifier, queries = InferenceModel(model, files), torch.rand(3, 3, 12, 10)
     assert classifier.scores.matcher.log_scale != model.network.log_scale
     support = classifier.scores.support[0].view(4, 3, 12, 10)
     torch.testing.assert_close(
@@ -75,14 +74,14 @@ def test_a_bound_support_set_gives_the_modules_own_probabilities(photos):
 
 
 def test_queries_stream(checkpoint, photos):
-    endless = classify(load_module(checkpoint("randwire")), repeat(photos / "cat/00.png"))
+    endless = classify(autonet.load(checkpoint("randwire")), repeat(photos / "cat/00.png"))
     assert [p.label for p in islice(endless, 70)] == ["cat"] * 70
 
 
 def test_an_unreadable_image_is_named_and_the_other_labels_are_kept(checkpoint, photos):
     shutil.copytree(photos / "cat", "-new")
     Path("-new/03.png").write_bytes(b"not an image")
-    with pytest.raises(SystemExit, match=r"(?s)1 image\(s\) got no label.*03\.png"):
+    with pytest.raises(SystemExit, match=r"(?s)1 image got no label.*03\.png"):
         cli(f"classify --ckpt_path {checkpoint('randwire')} --images=-new --output labels.csv")
     assert [line.split(",")[0] for line in Path("labels.csv").read_text().splitlines()[1:]] == [
         f"./-new/0{n}.png" for n in range(10) if n != 3
@@ -103,7 +102,7 @@ def test_a_pretrained_backbone_needs_no_training(pretrained, capsys):
 
 
 def test_what_cannot_be_classified_is_refused_at_once(checkpoint, photos):
-    matching = load_module(checkpoint("matching"))
+    matching = autonet.load(checkpoint("matching"))
     shutil.copytree(photos, "mixed")
     shutil.copy(photos / "cat/00.png", "mixed")
     Path("hollow/empty").mkdir(parents=True)
@@ -112,6 +111,8 @@ def test_what_cannot_be_classified_is_refused_at_once(checkpoint, photos):
         (matching, "nowhere", photos, "no images at nowhere"),
         (matching, photos, "nowhere", "not a folder"),
         (matching, photos, {"cat": photos / "cat/00.png"}, "two classes or more"),
+        (matching, photos, {"cat": [], "dog": photos / "dog/00.png"}, "no examples of 'cat'"),
+        (checkpoint("matching"), photos, photos, "use load"),
         (matching, photos, "mixed", "Move it into a class folder"),
         (matching, photos, "hollow", "has no images"),
         (MatchingNetwork(), photos, photos, "random weights"),

@@ -7,8 +7,8 @@ import onnxruntime
 import pytest
 import torch
 
-from lightning_autonet.cli.job import load_module
-from lightning_autonet.deploy.classifier import Classifier
+import lightning_autonet as autonet
+from lightning_autonet.deploy.inference import InferenceModel
 from tests.deploy.conftest import MODELS, NAMES
 from tests.helpers import cli
 
@@ -31,12 +31,14 @@ def test_an_exported_model_equals_the_original_at_any_batch_size(name, suffix, c
     if suffix == "onnx":
         session = onnxruntime.InferenceSession("model.onnx")
         outputs = [torch.from_numpy(session.run(None, {"images": batch.numpy()})[0]) for batch in batches]
+    elif name not in ("randwire", "matching"):  # starting Python takes longer than the rest of the test
+        outputs = list(map(torch.export.load("model.pt2").module(), batches))
     else:
         torch.save(batches, "batches.pt")
         subprocess.run([sys.executable, "-c", WITHOUT_THE_PACKAGE], check=True)
         outputs = torch.load("outputs.pt")
-    model = load_module(checkpoint(name)).eval()
-    expected = [Classifier(model, support)(batch) if support else model(batch).softmax(1) for batch in batches]
+    model = autonet.load(checkpoint(name)).eval()
+    expected = [InferenceModel(model, support)(batch) if support else model(batch).softmax(1) for batch in batches]
     torch.testing.assert_close(outputs, expected, atol=1e-4, rtol=1e-4)
 
 

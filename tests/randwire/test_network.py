@@ -164,10 +164,12 @@ def test_a_faster_rcnn_overfits_a_few_boxes():
         images[number, number % 2, y : y + 12, x : x + 12] = 1
         targets.append({"boxes": torch.tensor([[x, y, x + 12.0, y + 12]]), "labels": torch.tensor([1 + number % 2])})
     optimizer = torch.optim.Adam(detector.parameters(), 1e-3)
-    for _ in range(120):
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 150)  # or else the boxes never settle
+    for _ in range(150):
         optimizer.zero_grad()
         sum(detector(list(images), targets).values()).backward()
         optimizer.step()
+        schedule.step()
     for found, target in zip(detector.eval()(list(images)), targets, strict=True):
         assert found["labels"][0] == target["labels"]
         assert box_iou(found["boxes"][:1], target["boxes"]) > 0.7

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BytesIO
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 import pillow_heif
 import tifffile
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from lightning_autonet.core.errors import InputError
@@ -37,7 +38,20 @@ def _reading(file: object) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # decoders answer a damaged file with errors of any kind
-        raise InputError(f"Cannot read the image {file} ({error}). Replace or remove it.") from error
+        raise _unreadable(file, error) from error
+
+
+def _unreadable(file: object, error: Exception) -> InputError:
+    reason = "it is of no known format" if isinstance(error, UnidentifiedImageError) else error
+    return InputError(f"Cannot read the image {file} ({reason}). Replace or remove it.")
+
+
+def read_bytes(file: str) -> bytes:
+    try:
+        with open(file, "rb", buffering=0) as stream:  # noqa: PTH123 (making a Path takes as long as the reading)
+            return stream.read()
+    except OSError as error:
+        raise _unreadable(file, error) from error
 
 
 def _open(file: File) -> Image.Image:
@@ -68,19 +82,29 @@ def header_of(picture: Picture) -> Header:
     return Header(picture.size[::-1], 3, False)
 
 
-def read_picture(file: File, least_side: int | None = None, force_8_bit: bool = False, name: object = None) -> Picture:
-    """With ``least_side``, a large JPEG is decoded at a smaller scale, which is several times as fast."""
+def read_picture(
+    file: File,
+    least_side: int | None = None,
+    force_8_bit: bool = False,
+    name: object = None,
+    content: bytes | None = None,
+) -> Picture:
+    """With ``least_side``, a large JPEG is decoded at a smaller scale, which is several times as fast.
+
+    ``content`` is the file's, if it has been read already.
+    """
     with _reading(name or file):
         if not force_8_bit and isinstance(file, str) and _beyond_pillow(file):
             return _read_bands(file)
-        with _open(file) as image:
+        with _open(file if content is None else BytesIO(content)) as image:
             if not force_8_bit and _is_deep_colour(image):  # of which Pillow would keep the upper eight bits
-                return imagecodecs.png_decode(Path(str(file)).read_bytes())[..., :3]
+                return imagecodecs.png_decode(content or read_bytes(str(file)))[..., :3]
             image.info["stored_size"] = image.size
-            if least_side:
+            if least_side and min(image.size) >= 2 * least_side:
                 image.draft(None, (least_side, least_side))
             image.load()
-            ImageOps.exif_transpose(image, in_place=True)
+            if image.format != "JPEG" or "exif" in image.info or "xmp" in image.info:  # looking is slow
+                ImageOps.exif_transpose(image, in_place=True)
             return image if force_8_bit else as_picture(image, name or file)
 
 

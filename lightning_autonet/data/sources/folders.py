@@ -57,7 +57,7 @@ def _unwrapped(folder: Folder, classes: Collection[str], notes: list[str]) -> Fo
 
 
 def _split_folders(top: Folder, for_testing: bool) -> dict[str, Folder]:
-    """Empty if ``top`` holds classes. A folder of images named "train" is a class, like "car"; one of folders is not."""
+    """Empty if ``top`` holds classes. "train" is a class, like "car", if it holds images and not folders."""
     named = [(split, child) for child in top.filled if (split := split_named(child.name))]
     nested = {split for split, child in named if child.filled}
     others = [child for child in top.filled if not split_named(child.name)]

@@ -79,7 +79,7 @@ class ImageSource:
         if self.dataset == "folder":
             return list_as_format_1(self.path) if format_1 else self._list_folder(known_classes)
         listing = self._list_published()
-        origins = {split: "as published" for split in set(listing.splits) - {"train"}}
+        origins = dict.fromkeys(set(listing.splits) - {"train"}, "as published")
         return replace(listing, published=True, origins=origins, groups=[None] * len(listing))
 
     def _list_folder(self, known_classes: Collection[str]) -> Listing:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -21,7 +22,7 @@ TABLE_SUFFIXES = (".csv", ".tsv")
 DELIMITERS = ",;\t|"
 LABEL_COLUMNS = ("label", "labels", "class", "classname", "category", "target", "species", "breed", "diagnosis", "dx")
 FILE_COLUMN = re.compile(r"(image|img|file|photo|picture|path|id).*|.*(file|filename|path|id)")
-SPLIT_COLUMNS = ("split", "set", "subset", "partition", "dataset", "usage")
+OTHER_SPLIT_COLUMNS = ("set", "subset", "partition", "dataset", "usage")
 MISSING = ("", "#N/A", "N/A", "NA", "NaN", "nan", "NULL", "#REF!", "#VALUE!")
 ROWS_TO_PROBE = 500
 Row = tuple[int, list[str]]  # the line's number, and its cells
@@ -108,6 +109,12 @@ class Table:
                 return places[0]
         return None
 
+    def split_column(self) -> int | None:
+        """A column such as "dataset" may hold splits, or something else."""
+        others = (self.column(name) for name in OTHER_SPLIT_COLUMNS)
+        with_splits = (column for column in others if any(split_named(_at(cells, column)) for _, cells in self.rows))
+        return next(with_splits, None) if (column := self.column("split")) is None else column
+
     def label_column(self, taken: Sequence[int | None]) -> int:
         if (column := self.column(*LABEL_COLUMNS)) is not None:
             return column
@@ -143,7 +150,7 @@ def _is_column_name(cell: str) -> bool:
 
 def list_table(path: Path, root: Folder, group_by: str | None) -> Listing:
     table = Table(path, FileIndex(root.all_files))
-    split_column = table.column(*SPLIT_COLUMNS)
+    split_column = table.split_column()
     group_column = table.column("group" if group_by == "auto" else group_by) if group_by else None
     if group_by not in (None, "auto", "folder") and group_column is None:
         raise InputError(f"{path} has no column {group_by!r} to group by. It has: {', '.join(table.header)}.")
@@ -174,10 +181,26 @@ def list_table(path: Path, root: Folder, group_by: str | None) -> Listing:
         raise InputError(f"Most images that {path} lists are not under {root.path}. Check --data.root.")
 
     notes = [f"{counted(len(items), 'image')} {reason}: {first_few(items, 3)}" for reason, items in left_out.items()]
-    origins = {} if split_column is None else dict.fromkeys(splits, path.name)
+    origins = dict.fromkeys(splits, path.name)
+    if split_column is None:
+        splits, origins = _splits_by_folder(splits["train"])
     listing = Listing.of({split: sorted(items) for split, items in splits.items()}, origins=origins, notes=notes)
     require_distinct(listing.names)
     return listing
+
+
+def _splits_by_folder(items: list[Item]) -> tuple[dict[str, list[Item]], dict[str, str]]:
+    """One table may label the images of both train/ and test/. Also returns each split's folder."""
+    folders = {os.path.dirname(file) for file, _, _ in items}  # noqa: PTH120 (a Path for each file is slow)
+    top = Path(os.path.commonpath(folders)) if folders else Path()
+    names = {folder: (*Path(folder).relative_to(top).parts, "")[0] for folder in folders}
+    split_of = {name: str(split_named(name, strictly=True)) for name in sorted(set(names.values()))}
+    if not {"train"} < set(split_of.values()) <= {"train", "val", "test"}:
+        return {"train": items}, {}
+    splits: dict[str, list[Item]] = {"train": []}
+    for item in items:
+        splits.setdefault(split_of[names[os.path.dirname(item[0])]], []).append(item)  # noqa: PTH120
+    return splits, {split: f"{name}/" for name, split in split_of.items()}
 
 
 def _at(cells: list[str], column: int | None) -> str:

@@ -1,9 +1,7 @@
 """Finding text files, and cutting them into words."""
 
 import re
-import sys
 import unicodedata
-from functools import cache
 from pathlib import Path
 
 from lightning_autonet.core.errors import InputError
@@ -22,23 +20,22 @@ PTB_FILES = {
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".tokens")
 
 
-@cache
-def _token_pattern(format_1: bool) -> re.Pattern[str]:
+def _token_pattern(text: str, format_1: bool) -> re.Pattern[str]:
     r"""Chinese and Japanese have no spaces, so each character is a token. \w alone would cut words at their marks."""
     if format_1:
         return re.compile(
             r"<unk>|[\u3040-\u30ff\u3400-\u9fff]|(?:[^\W\u3040-\u9fff]|[\u0300-\u036f\u0900-\u0963\u0980-\u0e4e])+|\S"
         )
-    combining = (letter for letter in map(chr, range(sys.maxunicode)) if unicodedata.category(letter)[0] == "M")
+    combining = sorted(letter for letter in set(text) if unicodedata.category(letter)[0] == "M")
     marks = f"[{''.join(combining)}\u200c\u200d]"  # and the joiners of Persian and Sinhala
     return re.compile(rf"<unk>|[^\W\u3040-\u9fff]+(?:{marks}+[^\W\u3040-\u9fff]*)*|\S{marks}*")
 
 
 def tokenize(text: str, format_1: bool = False) -> list[str]:
     """Lower-case words and single marks, with END after each line that has any."""
-    lines = unicodedata.normalize("NFKC", text).lower().splitlines()
-    token = _token_pattern(format_1)
-    return [word for line in lines if line.strip() for word in (*token.findall(line), END)]
+    text = unicodedata.normalize("NFKC", text).lower()
+    token = _token_pattern(text, format_1)
+    return [word for line in text.splitlines() if line.strip() for word in (*token.findall(line), END)]
 
 
 def read_ptb(root: str | Path | None) -> dict[str, list[list[str]]]:

@@ -15,6 +15,7 @@ from lightning_autonet.data.splits.identity import Identities, highest_role
 
 ADMITTED = {"test": (UNKNOWN, TEST), "val": (UNKNOWN, UNUSED, TEST, VAL)}  # what an image may have been before
 WAS = {TRAIN: "trained on", VAL: "was chosen on, as validation data", UNUSED: "left out of its own test"}
+MOST_JOINED_SHARE = 0.25  # of the groups, in one unit
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def split_by_image(
     drawn = draw(np.full(len(labels), UNKNOWN))
     if not all(keeps_roles(drawn, split) for split in fractions if split not in rows):
         drawn = draw(roles)
-    return Split(drawn, units, notes)
+    return Split(drawn, units, notes + _drop_repeats(listing, drawn, known.pictures))
 
 
 def hold_out(
@@ -122,15 +123,25 @@ def hold_out(
 
 
 def _units(listing: Listing, known: Identities, groups_were_kept: bool) -> np.ndarray:
-    """Groups join images only within a split that the source gives."""
+    """Groups join images only within a split that the source gives. Groups that share a picture are joined too.
+
+    But one blank frame in every subject's folder would join them all. Then they stay apart, and it leaves training.
+    """
     first_of: dict[tuple[str, str], int] = {}
     is_free = (known.roles == UNKNOWN) | groups_were_kept
-    pairs = [
-        (known.pictures[first_of.setdefault((split, group), row)], known.pictures[row])
+    firsts = {
+        row: first_of.setdefault((split, group), row)
         for row, (split, group) in enumerate(zip(listing.splits, listing.groups, strict=True))
         if group is not None and is_free[row]
-    ]
-    return components(known.pictures.max() + 1, np.array(pairs, int).reshape(-1, 2))[known.pictures]
+    }
+    if not firsts:
+        return known.pictures
+    pairs = np.array(list(firsts.items()))
+    units = components(known.pictures.max() + 1, known.pictures[pairs])[known.pictures]
+    joined = np.bincount(units[list(first_of.values())])  # how many groups each unit has
+    if joined.max() > max(1, MOST_JOINED_SHARE * len(first_of)):
+        units[pairs[:, 0]] = units.max() + 1 + pairs[:, 1]
+    return units
 
 
 def _drop_what_was_seen(listing: Listing, rows: dict[str, np.ndarray], roles: np.ndarray) -> list[str]:

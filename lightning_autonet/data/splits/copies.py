@@ -2,25 +2,20 @@
 
 import hashlib
 import zlib
-from pathlib import Path
-from typing import Any
+from functools import lru_cache
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from PIL import Image
-from scipy.fft import dct
+from scipy.fft import idct
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
-from torch import Tensor
 
 from lightning_autonet.core.split_record import SKETCH_SIZE
 from lightning_autonet.data.sources.decoding import Picture, header_of, in_eight_bits
 
-SIDE = 16  # of the thumbnail that a sketch is taken from
+SIDE = 32  # of the thumbnail that a sketch of a large picture is taken from
 SHAPES, COLOURS = 6, 2  # cosine frequencies along each side that a sketch keeps of brightness, and of colour
-COSINES = (dct(np.eye(SIDE), norm="ortho", axis=0) / SIDE**0.5).astype(np.float32)
 TO_YCBCR = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]], np.float32)
 COARSEST = [0, 1, SHAPES, SHAPES + 1, 2, 2 * SHAPES, SHAPES**2, SHAPES**2 + COLOURS**2]
 
@@ -30,40 +25,57 @@ NEIGHBOURS, ALIKE_NEIGHBOURS = 12, 3
 CHUNK = 8192
 
 
-def digest_of(key: Any, picture: Picture) -> int:
-    content = Path(key).read_bytes() if isinstance(key, str) else np.asarray(picture).tobytes()
+def digest_of(content: bytes) -> int:
     return int.from_bytes(hashlib.sha1(content, usedforsecurity=False).digest()[:8])
 
 
 def encoding_of(picture: Picture) -> int:
     """Equal for pictures of one size that are stored without loss, or as JPEGs of one quality. Never 0."""
-    traits: object = header_of(picture).size[::-1], None
+    if not isinstance(picture, Image.Image):
+        return _encoding(header_of(picture).size[::-1], None, ())
+    lossy = picture.format if picture.format in ("WEBP", "HEIF", "AVIF", "GIF") else None
+    quality = getattr(picture, "quantization", {}).get(0, ())
+    return _encoding(picture.info.get("stored_size", picture.size), lossy, tuple(quality))
+
+
+@lru_cache(maxsize=256)
+def _encoding(size: tuple[int, int], lossy: str | None, quality: tuple[int, ...]) -> int:
+    return zlib.crc32(repr((size, lossy, quality)).encode()) | 1
+
+
+def spectrum_of(picture: Picture) -> tuple[np.ndarray, float]:
+    """The lowest frequencies [SHAPES, SHAPES, RGB] at the scale of bytes, and the log of what that scaling took."""
     if isinstance(picture, Image.Image):
-        lossy = picture.format if picture.format in ("WEBP", "HEIF", "AVIF", "GIF") else None
-        traits = picture.info.get("stored_size", picture.size), getattr(picture, "quantization", {0: lossy}).get(0)
-    return zlib.crc32(repr(traits).encode()) | 1
+        small = in_eight_bits(picture)
+        if max(small.size) > 2 * SIDE:
+            small = small.resize((SIDE, SIDE), Image.Resampling.BILINEAR, reducing_gap=4)
+        return _frequencies(np.asarray(small if small.mode == "RGB" else small.convert("RGB"))), 0.0
+    bands = picture if isinstance(picture, np.ndarray) else np.moveaxis(picture.numpy(), 0, 2)
+    spectrum = np.nan_to_num(_frequencies(bands), posinf=0, neginf=0)
+    if bands.shape[2] != 3:
+        spectrum = np.dstack([spectrum[..., min(band, bands.shape[2] - 1) :: 3].mean(2) for band in range(3)])
+    if bands.dtype == np.uint8:
+        return spectrum, 0.0
+    peak = max(float(np.abs(spectrum).max()), 1e-30)
+    return spectrum / peak * 128, float(np.log(peak))
 
 
-def thumbnail_of(picture: Picture) -> tuple[np.ndarray, float]:
-    """RGB [SIDE, SIDE, 3] in the range of bytes, and the log of what it took to bring it there."""
-    if isinstance(picture, Image.Image):
-        small = in_eight_bits(picture).resize((SIDE, SIDE), Image.Resampling.BILINEAR, reducing_gap=4)
-        return np.asarray(small if small.mode == "RGB" else small.convert("RGB")), 0.0
-    values = picture if isinstance(picture, Tensor) else torch.from_numpy(picture.astype(np.float32)).movedim(2, 0)
-    bands = F.interpolate(values[None].float(), (SIDE, SIDE), mode="bilinear", antialias=True)[0]
-    colours = F.adaptive_avg_pool1d(bands.movedim(0, 2), 3).nan_to_num(0, 0, 0).numpy()
-    if values.dtype == torch.uint8:
-        return colours, 0.0
-    peak = max(float(np.abs(colours).max()), 1e-30)
-    return colours * (255 / peak), float(np.log(peak))
+def _frequencies(pixels: np.ndarray) -> np.ndarray:
+    height, width, _ = pixels.shape
+    rows = _cosines(height) @ pixels.reshape(height, -1).astype(np.float32)
+    return _cosines(width) @ rows.reshape(SHAPES, width, -1)
 
 
-def sketches_of(thumbnails: list[tuple[np.ndarray, float]]) -> np.ndarray:
+@lru_cache(maxsize=256)
+def _cosines(side: int) -> np.ndarray:
+    """[SHAPES, side], scaled so that a picture has the same spectrum at any size."""
+    return (idct(np.eye(SHAPES, side), norm="ortho") / side**0.5).astype(np.float32)
+
+
+def sketches_of(spectra: list[tuple[np.ndarray, float]]) -> np.ndarray:
     """[n, SKETCH_SIZE]: about what a picture of 6 × 6 pixels would show."""
-    planes = np.moveaxis(np.stack([pixels for pixels, _ in thumbnails]).astype(np.float32) @ TO_YCBCR.T, 3, 1)
-    spectra = COSINES[:SHAPES] @ planes @ COSINES[:SHAPES].T  # [n, 3, SHAPES, SHAPES]
-    scales = 128 * np.array([scale for _, scale in thumbnails], np.float32)
-    parts = [spectra[:, 0], spectra[:, 1:, :COLOURS, :COLOURS], scales]
+    planes = np.moveaxis(np.stack([spectrum for spectrum, _ in spectra]) @ TO_YCBCR.T, 3, 1)  # [n, 3, SHAPES, SHAPES]
+    parts = [planes[:, 0], planes[:, 1:, :COLOURS, :COLOURS], np.array([128 * scale for _, scale in spectra])]
     return np.hstack([part.reshape(len(planes), -1) for part in parts]).reshape(-1, SKETCH_SIZE)
 
 
@@ -90,7 +102,8 @@ def _near_pairs(images: np.ndarray) -> np.ndarray:
     if len(images) < 2:
         return np.empty((0, 2), int)
     sketches, encodings = images["sketch"].astype(np.float32), images["encoding"]
-    coarse = sketches[:, COARSEST]
+    # The tree cannot divide equal points, and would compare each of them with every other.
+    coarse = sketches[:, COARSEST] + np.random.default_rng(0).random((len(images), len(COARSEST))) / 1000
     places = KDTree(coarse).query(coarse, NEIGHBOURS + 1, eps=2, distance_upper_bound=4 * OTHER_ENCODING, workers=-1)[1]
     own = np.arange(len(images))[:, None]
     is_found = (places < len(images)) & (places != own)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ class Preprocessor:
     transform: Transform | None = None  # the user's own, which comes first
     random_crop: bool = False
 
-    @property
+    @cached_property
     def size(self) -> tuple[int, int]:
         assert self.settings.image_size is not None
         return as_pair(self.settings.image_size)
@@ -55,7 +56,7 @@ class Preprocessor:
         return ((pixels / np.float32(255) if pixels.dtype == np.uint8 else pixels) - mean) / std
 
     def transformed(self, picture: Picture, name: object) -> Image.Image | Tensor:
-        """The picture in its range and through the user's transform, which gets a PIL image where that loses nothing."""
+        """In its range and through the user's transform, which gets a PIL image where that loses nothing."""
         scaled = self._in_range(picture, name)
         if self.transform is None:
             return scaled
@@ -81,11 +82,15 @@ class Preprocessor:
                     f"{name} has eight bits, but the training images have values from {value_range[0]:g} to "
                     f"{value_range[1]:g}. Save all images at one depth."
                 )
-            picture = np.atleast_3d(in_eight_bits(picture if isinstance(picture, Image.Image) else TF.to_pil_image(picture)))
+            picture = np.atleast_3d(
+                in_eight_bits(picture if isinstance(picture, Image.Image) else TF.to_pil_image(picture))
+            )
             picture = picture * np.float32(257)
         if value_range is not None:
             low, high = value_range
-            return torch.from_numpy(((picture.astype(np.float64) - low) / (high - low)).astype(np.float32)).movedim(2, 0)
+            return torch.from_numpy(((picture.astype(np.float64) - low) / (high - low)).astype(np.float32)).movedim(
+                2, 0
+            )
         if picture.dtype.kind == "f" or not TWELVE_BITS < picture.max() <= SIXTEEN_BITS:
             raise InputError(
                 f"{name} has {picture.dtype} values from {picture.min():g} to {picture.max():g}, but the training "

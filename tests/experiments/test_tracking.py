@@ -86,7 +86,7 @@ def test_the_sweeps_command_runs_with_its_parameters():
     small = f"{BRIEF} --model.channels 4 --data.root {write_classes('set/train').parent}"
     folder = cli(sweep["command"][1], *sweep["command"][2:-1], *chosen, *shlex.split(small))
     model = autonet.RandWire.load_from_checkpoint(folder / "checkpoints/best.ckpt")
-    assert model.graphs == autonet.RandWireGenerator(autonet.BarabasiAlbert(5), seed=2).graphs(model.layout)
+    assert model.graphs == autonet.RandWireGenerator(autonet.BarabasiAlbert(5), seed=2).graphs(model.network_config)
     assert sweep["metric"]["name"] in history(logged(folder)[0])
 
 

@@ -10,7 +10,7 @@ import yaml
 from lightning import Callback
 
 import lightning_autonet as autonet
-from lightning_autonet.cli.presets import preset_files
+from lightning_autonet.experiments.presets import preset_files
 from tests.helpers import (
     BRIEF,
     BRIEF_ENAS,
@@ -72,13 +72,16 @@ def test_a_default_run_prints_its_summary_and_no_warning():
     done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, check=True)
     assert not re.search(r"warn|\.py:\d+|Tip:", done.stdout + done.stderr, re.IGNORECASE)
     assert "Epoch" in done.stdout + done.stderr
-    assert [line.split(":")[0] for line in done.stdout.splitlines()[-4:]] == ["test/accuracy", "size", "time", "files"]
+    topics = [line.split(":")[0] for line in done.stdout.splitlines()]
+    assert topics.index("device") < topics.index("Epoch 1/1") < topics.index("test/accuracy")
+    assert topics[-3:] == ["size", "time", "files"]
 
 
 def test_an_enas_run_fills_its_folder_and_other_commands_read_it(capsys):
     folder = cli(f"run {SMALL_ENAS} --config enas/paper-controller {BRIEF_ENAS}")
     assert files_in(folder) == {
         *("config.yaml", "metrics.csv", "results.json", "report.html", "architecture.json"),
+        *("split.csv", "predictions.csv"),
         *("checkpoints/last.ckpt", "checkpoints/best.ckpt", "search/metrics.csv", "search/ranking.json"),
         *("search/checkpoints/last.ckpt", "search/checkpoints/best.ckpt"),
     }
@@ -109,11 +112,11 @@ def test_config_yaml_repeats_the_run_in_a_new_folder():
     assert first != second
     assert_same_state(*(weights(folder / "checkpoints/best.ckpt") for folder in (first, second)))
     model = autonet.RandWire.load_from_checkpoint(second / "checkpoints/best.ckpt")
-    assert model.graphs == autonet.RandWireGenerator(autonet.ErdosRenyi(0.6), seed=3).graphs(model.layout)
+    assert model.graphs == autonet.RandWireGenerator(autonet.ErdosRenyi(0.6), seed=3).graphs(model.network_config)
 
 
 def test_the_best_checkpoint_is_the_one_tested():
-    folder = cli(f"run {SMALL_RANDWIRE} {BRIEF} --trainer.max_epochs 6 --trainer.callbacks tests.cli.test_run.Ruin")
+    folder = cli(f"run {SMALL_RANDWIRE} {BRIEF} --trainer.max_epochs 6 --trainer.callbacks tests.experiments.test_run.Ruin")
     with (folder / "metrics.csv").open() as file:
         scores = [float(row["val/accuracy"]) for row in csv.DictReader(file) if row["val/accuracy"]]
     assert results_of(folder)["val/accuracy"] == max(scores) > scores[-1]
@@ -139,7 +142,7 @@ class Crash(Callback):
 
 @pytest.mark.parametrize("stage", ["ENASSearch", "ENASRetrain"])
 def test_an_interrupted_enas_run_continues_in_its_stage_and_folder(stage):
-    crash = "--trainer.callbacks tests.cli.test_run.Crash --retrain.trainer.callbacks tests.cli.test_run.Crash"
+    crash = "--trainer.callbacks tests.experiments.test_run.Crash --retrain.trainer.callbacks tests.experiments.test_run.Crash"
     command = f"run {SMALL_ENAS} {BRIEF_ENAS} --trainer.max_epochs 2 --retrain.trainer.max_epochs 2 {crash}"
     unbroken = cli(command)
     Path(f"crash-{stage}").touch()
@@ -186,7 +189,7 @@ def test_a_config_saved_on_windows_works():
         ("--config enas/digits --retrain.model.lr -1", "lr must be at least 0"),
         ("--config enas/digits --retrain.data.split_seed 1", "but not split_seed"),
         ("--config enas/digits --model.max_params 10", "smallest network"),
-        ("--config enas/digits --trainer.gradient_clip_val 1", "Remove `Trainer(gradient_clip_val"),
+        ("--config enas/digits --trainer.gradient_clip_algorithm tight", "gradient_clip_algorithm tight is invalid"),
         ("--config randwire/digits --generator.wiring.k 3", "even k"),
         ("--config randwire/digits --model.chanels 3", "chanels"),
         ("--config randwire/digits --ckpt_path none.ckpt", "Cannot read the checkpoint"),
@@ -207,6 +210,15 @@ def test_presets_lists_a_line_each(capsys):
     lines = [line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines()]
     assert [name for name, _ in lines] == list(preset_files())
     assert all(summary.endswith(".") for _, summary in lines)
+
+
+def test_the_readmes_first_command_learns():
+    """With a short search, and a fifth of its retraining. Chance is 0.1."""
+    [command, *_] = re.findall(r"^lightning-autonet (.+)", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE)
+    budget = "--trainer.max_epochs 1 --model.candidates 4 --model.finalists 1 --retrain.trainer.max_epochs 4"
+    results = results_of(cli(f"{command} {budget} --seed_everything {torch.initial_seed()}"))
+    assert results["search/controller_updates"] > 0
+    assert results["test/accuracy"] > 0.85
 
 
 @pytest.mark.slow

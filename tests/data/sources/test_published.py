@@ -13,8 +13,8 @@ from PIL import Image
 from torchvision.datasets import CIFAR10
 
 from lightning_autonet import EpisodicDataModule, ImageDataModule, InputError, TextDataModule
-from lightning_autonet.data import published, text
-from lightning_autonet.data.downloads import fetch
+from lightning_autonet.data.sources import published, text
+from lightning_autonet.data.sources.downloads import fetch
 from tests.helpers import write_classes
 
 
@@ -52,7 +52,7 @@ def test_omniglot_downloads_once_and_reads_as_zips_or_folders(omniglot_server):
 def test_a_cut_download_or_archive_leaves_nothing_and_says_what_to_do(omniglot_server):
     archive = omniglot_server / "images_background.zip"
     archive.write_bytes(archive.read_bytes()[:500])
-    with pytest.raises(InputError, match=r"checksum is wrong.*save it as data.images_background.zip"):
+    with pytest.raises(InputError, match=r"checksum is wrong.*save it as .*data.images_background.zip"):
         EpisodicDataModule("omniglot").setup()
     assert list(Path("data").iterdir()) == []
     with pytest.raises(InputError, match=r"images_background\.zip is damaged"):
@@ -86,7 +86,9 @@ def test_cifar10_downloads_in_its_official_format(server, monkeypatch):
 
     data = ImageDataModule("cifar10")
     assert data.spec.names == ("a", "b")
-    assert torch.equal(data.splits["test"].pixels.flatten(1), torch.from_numpy(pixels))
+    assert torch.equal(data.splits["test"].pixels[20:].flatten(1), torch.from_numpy(pixels))
+    assert sorted(data.splits["test"].rows.tolist()) == list(range(20, 40))
+    assert len(data.splits["train"]) + len(data.splits["val"]) == 20  # as published, though they repeat the test
 
 
 def test_an_archive_cannot_write_outside_its_folder():

@@ -1,45 +1,11 @@
+import shutil
+
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from lightning_autonet import EpisodicDataModule, InputError
-from lightning_autonet.data.episodes import EpisodeSampler
-from lightning_autonet.data.imageset import ImageSet
 from tests.helpers import patterns, write_classes
-
-
-def pool_of(counts):
-    classes = [f"class{label}" for label, count in enumerate(counts) for _ in range(count)]
-    return ImageSet.of(torch.zeros(len(classes), 1, 1, 1), classes).shuffled(0)
-
-
-@given(st.integers(2, 4), st.integers(1, 3), st.integers(1, 3), st.lists(st.integers(0, 5), min_size=4, max_size=7))
-def test_episodes_are_balanced_and_share_no_example(ways, shots, queries, spare):
-    pool = pool_of([shots + queries + extra for extra in spare])
-    batch = EpisodeSampler(pool, "test", ways, shots, queries, key=0).draw(range(6))
-    assert (batch.support_labels.sort().values == torch.arange(ways).repeat_interleave(shots)).all()
-    assert (batch.query_labels.sort().values == torch.arange(ways).repeat_interleave(queries)).all()
-    examples = torch.cat([batch.support, batch.queries], 1)
-    for indices, labels in zip(examples, torch.cat([batch.support_labels, batch.query_labels], 1), strict=True):
-        assert len(indices.unique()) == len(indices)
-        pairs = set(zip(labels.tolist(), pool.labels[indices].tolist(), strict=True))
-        assert len(pairs) == len({true for _, true in pairs}) == ways
-
-
-def test_an_episode_depends_on_its_key_and_index_alone():
-    sampler = EpisodeSampler(pool_of([9] * 9), "test", 3, 2, 2, key=0)
-    together = sampler.draw(range(10))
-    torch.manual_seed(1)
-    assert torch.equal(sampler.draw([7]).support[0], together.support[7])
-    assert len(together.support.unique(dim=0)) == 10
-
-
-def test_every_example_is_equally_likely_as_support_and_its_place_says_nothing():
-    batch = EpisodeSampler(pool_of([5, 5]), "test", 2, 2, 2, key=0).draw(range(3000))
-    torch.testing.assert_close(batch.support.flatten().bincount() / 3000, torch.full((10,), 0.4), atol=0.03, rtol=0)
-    torch.testing.assert_close(batch.support_labels.float().mean(0), torch.full((4,), 0.5), atol=0.03, rtol=0)
 
 
 def test_splits_share_no_class_even_after_rotation():
@@ -97,3 +63,26 @@ def test_glyph_classes_have_sixteen_faces_and_no_twins():
     assert "A" in names
     assert names.isdisjoint("\u0391\u0410é")  # Greek and Cyrillic A
     assert all((pool.counts() == 16).all() for pool in data.splits.values())
+
+
+@pytest.mark.parametrize("setting", ["episodes_per_batch", "val_episodes", "test_episodes"])
+@pytest.mark.parametrize("count", [0, -1, 10**12])
+def test_an_absurd_number_of_episodes_is_refused_at_once(setting, count):
+    with pytest.raises(InputError, match=f"{setting} must be between"):
+        EpisodicDataModule("digits", **{setting: count})
+
+
+def test_a_batch_that_no_memory_holds_is_refused():
+    with pytest.raises(InputError, match="Lower episodes_per_batch"):
+        EpisodicDataModule(patterns(10, 6), image_size=224, episodes_per_batch=4000).setup()
+
+
+def test_a_copy_is_never_the_support_of_its_own_picture():
+    root = write_classes("set", "abcdefgh", each=6)
+    for file in list(root.rglob("*.png")):
+        shutil.copy(file, file.with_stem(f"{file.stem} copy"))
+    data = EpisodicDataModule(root=root)
+    data.setup()
+    test = data.splits["test"]
+    assert len(test.examples(torch.arange(len(test))).unique(dim=0)) == len(test) == 12
+    assert data.test_facts() == {"test/classes": 2, "test/count": 12, "test/episodes": 2000}

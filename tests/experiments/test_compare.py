@@ -1,10 +1,12 @@
 import csv
 import shutil
+import subprocess
+from pathlib import Path
 from statistics import fmean
 
 import pytest
 
-from tests.helpers import BRIEF_ENAS, SMALL_ENAS, cli, results_of
+from tests.helpers import BRIEF_ENAS, COMMAND, SMALL_ENAS, cli, results_of
 
 
 def test_enas_is_compared_with_its_baselines_and_a_study_continues(capsys):
@@ -33,3 +35,15 @@ def test_enas_is_compared_with_its_baselines_and_a_study_continues(capsys):
         "== random-seed1",
     ]
     assert results_of(folder) == results
+
+
+def test_enas_is_compared_on_two_devices():
+    options = "--study.seeds 1 --study.random 1 --trainer.accelerator cpu --trainer.devices 2"
+    subprocess.run([*COMMAND, *f"compare {SMALL_ENAS} {BRIEF_ENAS} {options}".split()], check=True, timeout=300)
+    [study] = Path("runs").iterdir()
+    trials = sorted(path for path in study.iterdir() if path.is_dir())
+    assert [trial.name for trial in trials] == ["enas-seed0", "random-seed0", "uniform-search-seed0"]
+    assert results_of(study)["enas/test/accuracy"] == results_of(trials[0])["test/accuracy"]
+    alone = cli(f"test --ckpt_path {trials[0]} --trainer.devices 1")
+    for name in ("test/count", "test/accuracy"):
+        assert results_of(alone)[name] == pytest.approx(results_of(trials[0])[name])

@@ -1,7 +1,7 @@
 import torch
 
 from lightning_autonet import EpisodicDataModule, MatchingNetwork
-from lightning_autonet.data.blanks import CONTEXT, treebank_blanks
+from lightning_autonet.data.episodes.blanks import CONTEXT, treebank_blanks
 from tests.helpers import trainer, write_treebank
 
 

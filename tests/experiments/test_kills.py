@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from lightning import Callback
 
-from lightning_autonet.cli import recording
+from lightning_autonet.core.private import batches_trained
+from lightning_autonet.experiments import recording
 from tests.helpers import (
     BRIEF,
     BRIEF_ENAS,
@@ -24,7 +25,7 @@ from tests.helpers import (
     write_text,
 )
 
-LONGER = "--trainer.max_epochs 2 --trainer.limit_train_batches 5 --trainer.callbacks tests.cli.test_kills.Kill"
+LONGER = "--trainer.max_epochs 2 --trainer.limit_train_batches 5 --trainer.callbacks tests.experiments.test_kills.Kill"
 RETRAINING = LONGER.replace("--trainer", "--retrain.trainer")
 JOBS = {
     "randwire": f"{SMALL_RANDWIRE} {BRIEF} {LONGER} --model.dropout 0.2 --model.edge_drop 0.5",
@@ -53,7 +54,7 @@ class Kill(Callback):
 
     def is_due(self, module, event):
         kind, wanted, batches = os.environ.get("KILL_AT", "::0").split(":")
-        return kind in ("", module.kind) and event == wanted and module.batches_done >= int(batches)
+        return kind in ("", module.kind) and event == wanted and batches_trained(module.trainer) >= int(batches)
 
     def kill_if_due(self, module, event):
         if self.is_due(module, event):
