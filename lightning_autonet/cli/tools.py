@@ -46,7 +46,7 @@ def draw(architecture: str | None = None, ckpt_path: str | None = None, output: 
     if (architecture is None) == (ckpt_path is None):
         raise InputError("Give either --architecture or --ckpt_path.")
     path = output_path(output, [architecture, ckpt_path and best_of(ckpt_path)])
-    drawing.draw(load(ckpt_path) if ckpt_path else architecture, path)
+    drawing.draw(load(str(ckpt_path)) if architecture is None else architecture, path)
     return _announce([], path)
 
 

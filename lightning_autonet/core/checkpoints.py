@@ -160,7 +160,8 @@ def _rebuilt(value: Any, annotation: Any) -> Any:
     if not isinstance(value, dict) or not bases:
         return value
     if "class_path" not in value:
-        return bases[0](**value) if dataclasses.is_dataclass(bases[0]) else value
+        build: Any = bases[0] if dataclasses.is_dataclass(bases[0]) else dict
+        return build(**value)
     for cls in bases[0].__subclasses__():
         if cls.__module__.startswith(f"{KEY}.") and value["class_path"] == f"{KEY}.{cls.__name__}":
             return cls(**value["init_args"])

@@ -243,6 +243,6 @@ def note_own_preprocessing(module: "AutonetModule", batch: Any) -> None:
     if images is None or spec.preprocessing is None or hasattr(module.trainer.datamodule, "prepare_for"):  # type: ignore[attr-defined]
         return
     is_known = module.stated.preprocessing is not None or bool(spec.preprocessing.mean) or are_plain_pixels(images)
-    size = spec.preprocessing.image_size or as_pair(images.shape[-2:])
+    size = as_pair(spec.preprocessing.image_size or images.shape[-2:])
     known = replace(spec.preprocessing, image_size=size) if is_known else None
     module.spec = replace(spec, preprocessing=known, trained_size=None if is_known else size)

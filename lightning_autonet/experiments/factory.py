@@ -33,7 +33,7 @@ class ObjectFactory:
             return self.model(config, checkpoint)
         if section in ("data", "trainer"):
             return getattr(self, section)(config)
-        return _instantiated(_parser_of_method(type(method_of(config))), {section: config[section]}, section)
+        return _instantiated(_parser_of_method(class_of(config, "model")), {section: config[section]}, section)
 
     def model(self, config: Config, checkpoint: str | Path | None = None) -> AutonetModule:
         """From the checkpoint if there is one, since its weights fit no other settings."""
@@ -68,7 +68,8 @@ class ObjectFactory:
             own, settings["enable_progress_bar"] = [*own, EpochLines()], False
         everything = [*own, *callbacks]
         settings.update(callbacks=everything, enable_checkpointing=_has(everything, Checkpoint))
-        return Trainer(**settings | {"logger": [*loggers, *_as_list(settings["logger"])]})
+        settings["logger"] = [*loggers, *_as_list(settings["logger"])]
+        return Trainer(**settings)
 
 
 def class_of(config: Config, section: str) -> Any:
@@ -107,8 +108,8 @@ def _parser_of_class(cls: type) -> ArgumentParser:
 
 
 @cache
-def _parser_of_method(method: type[Method]) -> ArgumentParser:
-    return _parser_with(method().add_arguments)
+def _parser_of_method(module: type[AutonetModule]) -> ArgumentParser:
+    return _parser_with(Method.of(module).add_arguments)
 
 
 def _parser_with(add_arguments: Callable[[ArgumentParser], object]) -> ArgumentParser:

@@ -97,7 +97,7 @@ class Job:
 
 def _flattened(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """{"trainer": {"max_epochs": 1}} means "trainer.max_epochs"."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in overrides.items():
         is_section = "." not in name and isinstance(value, Mapping) and "class_path" not in value
         flat |= {f"{name}.{key}": inner for key, inner in value.items()} if is_section else {name: value}

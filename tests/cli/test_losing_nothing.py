@@ -187,7 +187,9 @@ def test_a_file_without_settings_is_refused(refusal, content):
 def test_deep_nesting_is_refused(refusal, arguments, depth):
     deep = '{"a": ' * depth + "1" + "}" * depth
     Path("deep.yaml").write_text(deep)
-    assert "nested more than" in refusal("", *(a.replace("DEEP", deep).replace("DOTS", ".a" * depth) for a in arguments))
+    assert "nested more than" in refusal(
+        "", *(a.replace("DEEP", deep).replace("DOTS", ".a" * depth) for a in arguments)
+    )
 
 
 @pytest.mark.parametrize("command", ["run --ckpt_path runs/randwire", f"test --ckpt_path {BEST}", DRAW, DAMAGE])

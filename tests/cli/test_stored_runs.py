@@ -83,7 +83,8 @@ def test_an_added_image_brings_no_training_image_into_the_test(run):
 
 
 @pytest.mark.parametrize(
-    "data", ["--data.root photos", "--data.root photos --data.labels labels.csv", "--data.root . --data.labels labels.csv"]
+    "data",
+    ["--data.root photos", "--data.root photos --data.labels labels.csv", "--data.root . --data.labels labels.csv"],
 )
 def test_a_run_finds_its_data_from_any_folder_and_after_its_project_has_moved(data, tmp_path, monkeypatch):
     write_classes("project/photos"), write_classes("elsewhere/photos", "xy")

@@ -43,7 +43,9 @@ SMALL, OVERRIDES = in_python(f"{SMALL_RANDWIRE} {BRIEF}")
 
 
 @pytest.mark.parametrize(
-    "line", [f"{SMALL_RANDWIRE} {BRIEF}", f"{SMALL_ENAS} {BRIEF_ENAS}", f"{SMALL_MATCHING} {BRIEF}"], ids=lambda s: s[9:13]
+    "line",
+    [f"{SMALL_RANDWIRE} {BRIEF}", f"{SMALL_ENAS} {BRIEF_ENAS}", f"{SMALL_MATCHING} {BRIEF}"],
+    ids=lambda s: s[9:13],
 )
 def test_run_gives_the_results_of_the_command(line):
     folder, result = cli(f"run {line} --seed_everything 3"), autonet.run(*in_python(f"{line} --seed_everything 3"))
@@ -82,7 +84,11 @@ def test_a_configuration_survives_json_and_means_the_same_as_a_dictionary(preset
 
 
 def test_overrides_may_be_nested_or_hold_our_settings_and_numpys_numbers():
-    given = {"trainer": {"max_epochs": np.int64(2)}, "generator.wiring": autonet.ErdosRenyi(0.6), "data.root": Path("a")}
+    given = {
+        "trainer": {"max_epochs": np.int64(2)},
+        "generator.wiring": autonet.ErdosRenyi(0.6),
+        "data.root": Path("a"),
+    }
     config = Job.parse(["randwire/folder", {"seed_everything": 4}], given).config
     assert (config["trainer"]["max_epochs"], config["seed_everything"]) == (2, 4)
     assert config["generator"]["wiring"] == {"class_path": "lightning_autonet.ErdosRenyi", "init_args": {"p": 0.6}}

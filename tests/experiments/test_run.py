@@ -116,7 +116,7 @@ def test_config_yaml_repeats_the_run_in_a_new_folder():
 
 
 def test_the_best_checkpoint_is_the_one_tested():
-    folder = cli(f"run {SMALL_RANDWIRE} {BRIEF} --trainer.max_epochs 6 --trainer.callbacks tests.experiments.test_run.Ruin")
+    folder = cli(f"run {SMALL_RANDWIRE} {BRIEF} --trainer.max_epochs 6 --trainer.callbacks {__name__}.Ruin")
     with (folder / "metrics.csv").open() as file:
         scores = [float(row["val/accuracy"]) for row in csv.DictReader(file) if row["val/accuracy"]]
     assert results_of(folder)["val/accuracy"] == max(scores) > scores[-1]
@@ -142,7 +142,7 @@ class Crash(Callback):
 
 @pytest.mark.parametrize("stage", ["ENASSearch", "ENASRetrain"])
 def test_an_interrupted_enas_run_continues_in_its_stage_and_folder(stage):
-    crash = "--trainer.callbacks tests.experiments.test_run.Crash --retrain.trainer.callbacks tests.experiments.test_run.Crash"
+    crash = f"--trainer.callbacks {__name__}.Crash --retrain.trainer.callbacks {__name__}.Crash"
     command = f"run {SMALL_ENAS} {BRIEF_ENAS} --trainer.max_epochs 2 --retrain.trainer.max_epochs 2 {crash}"
     unbroken = cli(command)
     Path(f"crash-{stage}").touch()
