@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from lightning_autonet.cli.job import load_module
 from PIL import Image
 
 import lightning_autonet as autonet
 from lightning_autonet.cli import main
-from lightning_autonet.cli.job import load_module
 
 SHORT = "--trainer.max_epochs 2 --trainer.enable_progress_bar false"
 SEARCH = (

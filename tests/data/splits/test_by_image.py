@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from lightning_autonet import ImageDataModule
+from lightning_autonet import ImageDataModule, InputError
 from lightning_autonet.data.splits.by_image import hold_out
 from tests.data.helpers import files_of, loaded, save, write_photos
 from tests.helpers import write_classes
