@@ -10,6 +10,7 @@ from lightning_autonet.core.errors import InputError, require_at_least, require_
 
 ImageSize = int | tuple[int, int]
 FramingName = Literal["crop", "pad", "squeeze"]
+Interpolation = Literal["bilinear", "bicubic"]
 MAX_SIDE = 4096
 
 
@@ -32,6 +33,7 @@ class Preprocessing:
         image_size: Side, or (height, width), that pictures are brought to. By default that of the training batches.
         value_range: The values that become 0 and 1, for images of more than eight bits.
         force_8_bit: Read any image as Pillow shows it: its first page, with 16 bits reduced to eight.
+        interpolation: The antialiased filter that resizes a picture: "bilinear" or "bicubic".
     """
 
     mean: tuple[float, ...] = ()
@@ -41,14 +43,16 @@ class Preprocessing:
     image_size: ImageSize | None = None
     value_range: tuple[float, float] | None = None
     force_8_bit: bool = False
+    interpolation: Interpolation = "bilinear"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "image_size", None if self.image_size is None else as_pair(self.image_size))
         object.__setattr__(self, "value_range", self.value_range and tuple(self.value_range))  # JSON brings lists
         for field in ("mean", "std"):
             object.__setattr__(self, field, tuple(map(float, getattr(self, field))))
-        if self.framing not in get_args(FramingName):
-            raise InputError(f"Unknown framing {self.framing!r}. Choose from {', '.join(get_args(FramingName))}.")
+        for field, choices in (("framing", get_args(FramingName)), ("interpolation", get_args(Interpolation))):
+            if getattr(self, field) not in choices:
+                raise InputError(f"Unknown {field} {getattr(self, field)!r}. Choose from {', '.join(choices)}.")
         if len(self.mean) != len(self.std):
             raise InputError("Preprocessing needs as many values of std as of mean. Give one of each for a channel.")
         if self.crop_share != 1 and self.framing != "crop":

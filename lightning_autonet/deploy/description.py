@@ -19,7 +19,7 @@ FRAMINGS = {
     ),
 }
 FILTER = (
-    "Resize with an antialiased bilinear (triangle) filter, as {} does. OpenCV's default, INTER_LINEAR, does not "
+    "Resize with an antialiased {} filter, as {} does. OpenCV's default, INTER_LINEAR, does not "
     "antialias and costs accuracy; its INTER_AREA comes nearer."
 )
 
@@ -38,7 +38,7 @@ def describe(network: InferenceModel) -> dict[str, Any]:
         "size": [width, height],
         "framing": settings.framing,
         "centre_crop_share": settings.crop_share,
-        "filter": "bilinear",
+        "filter": settings.interpolation,
         "antialias": True,
         "jpeg_draft_size": [preprocessor.least_side] * 2,
         "exif_transpose": True,
@@ -48,6 +48,7 @@ def describe(network: InferenceModel) -> dict[str, Any]:
 
 
 def _picture_steps(preprocessor: Preprocessor) -> list[str]:
+    interpolation = preprocessor.settings.interpolation
     grey = "Convert it to grey as 0.299 R + 0.587 G + 0.114 B." if preprocessor.channels == 1 else None
     return [
         "Decode a JPEG at 1/8, 1/4 or 1/2 of its size, the smallest that keeps both sides at jpeg_draft_size or more, "
@@ -55,7 +56,7 @@ def _picture_steps(preprocessor: Preprocessor) -> list[str]:
         "Turn the picture upright by its EXIF orientation.",
         "Bring it to eight bits of grey or RGB: lay anything transparent on white, and divide 16-bit values by 257.",
         FRAMINGS[preprocessor.settings.framing],
-        FILTER.format("Pillow's Image.Resampling.BILINEAR"),
+        FILTER.format(interpolation, f"Pillow's Image.Resampling.{interpolation.upper()}"),
         grey or "Order the channels as red, green and blue. A grey picture has its value in all three.",
         "Divide by 255, and put the channels before the rows and columns.",
     ]
@@ -71,6 +72,6 @@ def _band_steps(preprocessor: Preprocessor) -> list[str]:
         "Turn a PNG or JPEG upright by its EXIF orientation.",
         *([scale] if value_range else []),
         FRAMINGS[preprocessor.settings.framing].replace(", as Image.resize(box=...) does", ""),
-        FILTER.format("torchvision's resize of a tensor"),
+        FILTER.format(preprocessor.settings.interpolation, "torchvision's resize of a tensor"),
         f"{'Put' if value_range else 'Divide by 255, and put'} the channels before the rows and columns.",
     ]

@@ -1,28 +1,47 @@
 """Backbones from torchvision and timm, each behind the preprocessing that it was made for."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision import models
 
-from lightning_autonet.core.errors import InputError, needing_extra
-from lightning_autonet.core.preprocessing import as_pair
+from lightning_autonet.core.cost import evaluating
+from lightning_autonet.core.errors import InputError
+from lightning_autonet.core.preprocessing import Preprocessing, as_pair
 from lightning_autonet.core.spec import DataSpec, Normalize
+
+Size = tuple[int, int]
 
 
 class LibraryBackbone(nn.Module):
     """``name`` is a torchvision classifier, or "timm/" and a timm model. ``size`` replaces its own input size."""
 
-    def __init__(self, name: str, pretrained: bool, size: tuple[int, int] | None) -> None:
+    def __init__(self, name: str, pretrained: bool, size: Size | None) -> None:
         super().__init__()
+        build = _timm if name.startswith("timm/") else _torchvision
         try:
-            model, own = (_timm if name.startswith("timm/") else _torchvision)(name.removeprefix("timm/"), pretrained)
+            model, own = build(name.removeprefix("timm/"), pretrained, size)
+            self.size = size or own.image_size
+            if self.size != own.image_size:  # it fails now, and not at the first image
+                with evaluating(model):
+                    model(replace(own, image_size=self.size).example())
         except OSError as error:
             raise InputError(
                 f"Downloading the weights of {name} failed: {error}. Check the connection, or copy the cache of a "
                 "machine that has them: HF_HOME for timm, TORCH_HOME for torchvision."
             ) from error
-        self.size = size or own.image_size
+        except (RuntimeError, AssertionError, ValueError) as error:
+            if size is None or isinstance(error, InputError):
+                raise
+            raise InputError(
+                f"{name} cannot take images of {size[0]} × {size[1]}: {str(error).partition(chr(10))[0]} "
+                "Choose another image_size, such as a multiple of its patch or window, or leave it out."
+            ) from error
+        assert own.preprocessing is not None
+        self.preprocessing = replace(own.preprocessing, image_size=self.size)  # from a file to what `forward` takes
         self.normalize = Normalize(own)
         self.model = model.to(memory_format=torch.channels_last)
 
@@ -31,24 +50,30 @@ class LibraryBackbone(nn.Module):
 
 
 @torch.fx.wrap
-def resized(images: Tensor, size: tuple[int, int]) -> Tensor:
+def resized(images: Tensor, size: Size) -> Tensor:
     if images.shape[2:] == size:
         return images
     return F.interpolate(images, size, mode="bilinear", antialias=images.shape[2] > size[0])
 
 
-def _timm(name: str, pretrained: bool) -> tuple[nn.Module, DataSpec]:
-    with needing_extra("timm"):
-        import timm.data
+def _timm(name: str, pretrained: bool, size: Size | None) -> tuple[nn.Module, DataSpec]:
+    import timm.data  # it takes a second, which most commands need not spend
+
     if not timm.is_model(name) or ("." in name and name not in timm.list_pretrained()):
         raise InputError(f"timm has no model {name!r}. Choose from timm.list_pretrained().")
-    model = timm.create_model(name, pretrained=pretrained, num_classes=0)
+    known = timm.get_pretrained_cfg(name)
+    is_laid_out_anew = size and known and known.fixed_input_size and size != tuple(known.input_size[1:])
+    layout: dict[str, Any] = {"img_size": size} if is_laid_out_anew else {}  # timm resamples the positions' weights
+    model = timm.create_model(name, pretrained=pretrained, num_classes=0, **layout)
     config = timm.data.resolve_model_data_config(model)
-    channels, *size = config["input_size"]
-    return model, DataSpec(0, channels, as_pair(size), mean=config["mean"], std=config["std"])
+    channels, *own_size = config["input_size"]
+    framing = _framing(config["crop_pct"] if config["crop_mode"] == "center" else None, config["interpolation"])
+    return model, DataSpec(
+        0, channels, as_pair(own_size), mean=config["mean"], std=config["std"], preprocessing=framing
+    )
 
 
-def _torchvision(name: str, pretrained: bool) -> tuple[nn.Module, DataSpec]:
+def _torchvision(name: str, pretrained: bool, size: Size | None) -> tuple[nn.Module, DataSpec]:
     if name not in models.list_models(models):
         raise InputError(
             f"Unknown backbone {name!r}. Use conv4, words, a torchvision classifier such as resnet18, "
@@ -58,6 +83,8 @@ def _torchvision(name: str, pretrained: bool) -> tuple[nn.Module, DataSpec]:
     inception = {"transform_input": True, "init_weights": not pretrained}  # the same network, pretrained or not
     options = inception if name in ("inception_v3", "googlenet") else {}
     model = models.get_model(name, weights=weights if pretrained else None, **options)
+    if isinstance(model, models.VisionTransformer) and size not in (None, (model.image_size,) * 2):
+        model = _with_other_positions(name, model, max(size or ()))
     if options:
         model.aux_logits = False
         model.AuxLogits = model.aux1 = model.aux2 = None
@@ -66,4 +93,18 @@ def _torchvision(name: str, pretrained: bool) -> tuple[nn.Module, DataSpec]:
     else:  # SqueezeNet classifies by convolution
         model.classifier = nn.AdaptiveAvgPool2d(1)
     transform = weights.transforms()
-    return model, DataSpec(0, 3, as_pair(transform.crop_size[0]), mean=transform.mean, std=transform.std)
+    side = transform.crop_size[0]
+    framing = _framing(side / transform.resize_size[0], transform.interpolation.value)
+    return model, DataSpec(0, 3, as_pair(side), mean=transform.mean, std=transform.std, preprocessing=framing)
+
+
+def _with_other_positions(name: str, model: models.VisionTransformer, side: int) -> nn.Module:
+    other = models.get_model(name, image_size=side)
+    other.load_state_dict(models.vision_transformer.interpolate_embeddings(side, model.patch_size, model.state_dict()))
+    return other
+
+
+def _framing(crop_share: float | None, interpolation: str) -> Preprocessing:
+    """Without a share, the model takes the whole picture. The few other filters are nearest to bicubic."""
+    whole = Preprocessing(interpolation="bilinear" if interpolation == "bilinear" else "bicubic")
+    return whole if crop_share is None else replace(whole, framing="crop", crop_share=min(1.0, crop_share))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
-from torchvision.transforms import RandomResizedCrop
+from torchvision.transforms import InterpolationMode, RandomResizedCrop
 from torchvision.transforms.v2 import functional as TF
 
 from lightning_autonet.core.errors import InputError
@@ -102,11 +102,12 @@ class Preprocessor:
         if self.channels not in (1, 3):
             raise InputError(f"An image has 1 or 3 channels, but {self.channels} are needed. Convert the images.")
         image, size = in_eight_bits(picture), self.size[::-1]
+        resample = Image.Resampling[self.settings.interpolation.upper()]
         if self.settings.framing == "pad" and not self.random_crop:
-            image = ImageOps.pad(image.resize(self._padded_size(image)[::-1], Image.Resampling.BILINEAR), size)
+            image = ImageOps.pad(image.resize(self._padded_size(image)[::-1], resample), size)
         elif image.size != size or self.settings.crop_share < 1:
             top, left, height, width = self._box(image)
-            image = image.resize(size, Image.Resampling.BILINEAR, box=(left, top, left + width, top + height))
+            image = image.resize(size, resample, box=(left, top, left + width, top + height))
         mode = "L" if self.channels == 1 else "RGB"
         return np.asarray(image if image.mode == mode else image.convert(mode)).reshape(*self.size, self.channels)
 
@@ -118,10 +119,11 @@ class Preprocessor:
                 f"{name} has {len(picture)} channel(s), bands or pages, where {self.channels} are needed. "
                 "Give all images the same number."
             )
+        mode = InterpolationMode(self.settings.interpolation)
         if self.settings.framing == "pad" and not self.random_crop:
-            picture = TF.center_crop(TF.resize(picture, list(self._padded_size(picture))), list(self.size))
+            picture = TF.center_crop(TF.resize(picture, list(self._padded_size(picture)), mode), list(self.size))
         elif (box := self._box(picture))[2:] != self.size or picture.shape[1:] != self.size:
-            picture = TF.resized_crop(picture, *box, list(self.size))
+            picture = TF.resized_crop(picture, *box, list(self.size), mode)
         return picture.expand(self.channels, -1, -1).permute(1, 2, 0).numpy()
 
     def _padded_size(self, picture: Picture) -> tuple[int, int]:
