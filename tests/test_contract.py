@@ -102,13 +102,10 @@ def test_averaging_follows_a_new_head_when_fine_tuning(job):
 @every_module
 def test_an_averaged_run_resumes_bit_for_bit(job, tmp_path):
     def fit(**options):
-        (model, data), keep = (
-            plain_job(job),
-            ModelCheckpoint(tmp_path, "{step:02}", save_top_k=-1, every_n_train_steps=4),
-        )
-        trainer(max_epochs=2, callbacks=[EMAWeightAveraging(decay=0.7), keep], enable_checkpointing=True).fit(
-            model, data, **options
-        )
+        model, data = plain_job(job)
+        keep = ModelCheckpoint(tmp_path, "{step:02}", save_top_k=-1, every_n_train_steps=4)
+        fitted = trainer(max_epochs=2, callbacks=[EMAWeightAveraging(decay=0.7), keep], enable_checkpointing=True)
+        fitted.fit(model, data, **options)
         return model
 
     assert_same_state(fit(), fit(ckpt_path=min(tmp_path.glob("*.ckpt"))))
