@@ -1,11 +1,12 @@
 """What the training benchmarks share: their data, and running the real command line."""
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from lightning_autonet.cli import main
-from lightning_autonet.core.files import read_json, replacing
+from lightning_autonet.core.files import read_json, replacing, write_json
 
 
 def unpacked(archive: Path, work: Path) -> Path:
@@ -25,3 +26,10 @@ def command(name: str, root: Path, *arguments: object) -> tuple[Path, dict[str, 
         main([str(argument) for argument in (name, *arguments, *quiet, *resume)])
     [results] = root.glob("*/results.json")
     return results.parent, read_json(results)
+
+
+def remembered(path: Path, work: Callable[..., Any], *arguments: Any) -> Any:
+    """What ``work`` returns, kept in a JSON file so that an interrupted benchmark does not do it again."""
+    if not path.exists():
+        write_json(path, work(*arguments))
+    return read_json(path)

@@ -22,7 +22,7 @@ from lightning_autonet.enas.controller import ControllerSettings
 from lightning_autonet.enas.decisions import Anchor, Choice, Link, Skips
 from lightning_autonet.enas.retrain import ENASRetrain
 from lightning_autonet.enas.search import ENASSearch
-from lightning_autonet.enas.spaces import MacroSpace, MicroSpace, RecurrentSpace, SearchSpace
+from lightning_autonet.enas.spaces import MacroSpace, MicroSpace, PretrainedSpace, RecurrentSpace, SearchSpace
 from lightning_autonet.experiments.compare import compare
 from lightning_autonet.experiments.loading import load
 from lightning_autonet.experiments.result import Result
@@ -58,6 +58,7 @@ __all__ = [
     "MicroSpace",
     "Normalize",
     "Preprocessing",
+    "PretrainedSpace",
     "RandWire",
     "RandWireBackbone",
     "RandWireGenerator",

@@ -15,6 +15,10 @@ model:
       entropy_weight: 0.0001
     controller_updates: 30
     uniform_warmup: 0.0
+    reward: accuracy
+    cost_tolerance: null
+    finalists: 10
+    race: 0.0
     optimizer: nesterov
     lr: 0.05
     weight_decay: 0.0002  # twice the authors' factor on the sum of squares

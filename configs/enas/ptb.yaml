@@ -26,6 +26,10 @@ model:
       entropy_weight: 0.00001
     controller_updates: 25
     uniform_warmup: 0.0
+    reward: accuracy
+    cost_tolerance: null
+    finalists: 10
+    race: 0.0
     optimizer: sgd
     lr: 20.0
     weight_decay: 1.6e-6  # twice the authors' factor on the sum of squares

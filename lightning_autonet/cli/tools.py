@@ -19,7 +19,7 @@ from lightning_autonet.core.sizing import check_suits
 from lightning_autonet.data.batches import BatchedDataModule
 from lightning_autonet.data.sources.tree import IMAGE_SUFFIXES, read_tree
 from lightning_autonet.enas.derivation import MAX_CANDIDATES
-from lightning_autonet.enas.method import save_ranking
+from lightning_autonet.enas.records import save_ranking
 from lightning_autonet.enas.search import ENASSearch
 from lightning_autonet.experiments.factory import ObjectFactory
 from lightning_autonet.experiments.folder import RunFolder
@@ -65,15 +65,15 @@ def derive(
         job: The configuration, for its data.
         ckpt_path: The search's checkpoint, such as search/checkpoints/last.ckpt in a run folder.
         output: The architecture file to write. The ranking goes beside it.
-        candidates: Architectures to sample and score on one batch, if not as many as in the search's settings.
-        finalists: How many of those to score again on all validation data.
+        candidates: Architectures to sample and screen on a few batches, if not as many as in the search's settings.
+        finalists: How many of those to race, and to score on all validation data.
     """
     require_between(1, MAX_CANDIDATES, candidates=candidates, finalists=finalists)
     path = output_path(output, _inputs(job))
     ranking = None if is_stream(path) else output_path(path.with_suffix(".ranking.json"), _inputs(job))
     search, data = _ready(job, ckpt_path, ENASSearch)
     search.candidates, search.finalists = candidates or search.candidates, finalists or search.finalists
-    architecture = search.derive(data.val_dataloader(), seed=job.config["seed_everything"])
+    architecture = search.derive(data.val_dataloader(), job.config["seed_everything"], data.train_dataloader())
     architecture.save(path)
     if ranking:
         save_ranking(search, ranking)
@@ -137,7 +137,7 @@ def _ready(job: Job, ckpt_path: str, wanted: type[Module]) -> tuple[Module, Ligh
     if not isinstance(model, wanted):
         raise InputError(f"{ckpt_path} is of {model.kind}, but this command needs a checkpoint of {wanted.kind}.")
     if isinstance(data, BatchedDataModule):
-        check_suits(model.spec, data.prepare_for(model.spec, "validate"))
+        check_suits(model.spec, data.prepare_for(model.spec, "validate", model.input_side))
     else:
         data.prepare_data()
         data.setup("validate")

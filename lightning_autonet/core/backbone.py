@@ -13,8 +13,12 @@ class Backbone(ABC):
 
     @abstractmethod
     def build(self, spec: DataSpec) -> nn.Module:
-        """A network with fresh weights, from images to features."""
+        """A network with its first weights, from images to features."""
 
     def self_contained(self) -> Self:
         """The same backbone in plain values that depend on no file and no random draw, for a checkpoint to hold."""
+        return self
+
+    def without_weights(self) -> Self:
+        """The same layers, built with no download and no other file: a checkpoint has their weights."""
         return self

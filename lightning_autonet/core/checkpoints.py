@@ -198,7 +198,8 @@ def from_checkpoint(cls: type[Module], checkpoint: dict[str, Any], strict: bool 
         accepted = dict(parameters) | accepted
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             break
-    arguments = {name: value for name, value in checkpoint["hyper_parameters"].items() if name in accepted}
+    saved = (cls.format_1_arguments if header_of(checkpoint)["format"] == 1 else {}) | checkpoint["hyper_parameters"]
+    arguments = {name: value for name, value in saved.items() if name in accepted}
     if "pretrained" in arguments:
         arguments["pretrained"] = False  # the checkpoint has the weights, so nothing is downloaded
     types_of = {name: parameter.annotation for name, parameter in accepted.items()}

@@ -68,6 +68,12 @@ def add_up(first: Tensor, *others: Tensor) -> Tensor:
     return total
 
 
+def resized(images: Tensor, size: tuple[int, int]) -> Tensor:
+    if images.shape[2:] == size:
+        return images
+    return F.interpolate(images, size, mode="bilinear", antialias=bool(images.shape[2] > size[0]))
+
+
 def classifier(features: int, num_classes: int, bias: bool = True) -> nn.Module:
     """With no classes the features pass through, which makes the network a backbone."""
     return nn.Linear(features, num_classes, bias=bias) if num_classes else nn.Identity()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from jsonargparse import ArgumentParser
 from lightning import LightningDataModule
+from torch import nn
 
 from lightning_autonet.core.module import AutonetModule
 
@@ -36,6 +37,7 @@ class Stage:
     name: str = "train"
     subfolder: str = ""  # of the run folder
     section: tuple[str, ...] = ("model", "init_args")  # where the job's own config has this model's arguments
+    entry: str = ""  # if stages compete to be delivered: the name that this one's test results go under
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,18 @@ class Method:
         """The config of a new run, with whatever follows from it filled in."""
         return config
 
+    def plan(self, config: Config, saved: Config | None, make: Factory, alone: bool = False) -> Config:
+        """The config with what it leaves to the data filled in: as in ``saved``, if the run has begun.
+
+        ``alone`` says that only the config's own model is going to be trained.
+        """
+        return config
+
+    def winner(self, config: Config, entries: dict[str, Results], monitor: tuple[str, str]) -> str:
+        """The entry to deliver: the best on validation data, and of equals the latest."""
+        name, sign = monitor[0], 1 if monitor[1] == "max" else -1
+        return max(reversed(entries), key=lambda entry: sign * entries[entry].get(name, 0))
+
     def stages(self, config: Config, folder: Path) -> list[Stage]:
         return [Stage(config)]
 
@@ -95,6 +109,10 @@ class Method:
         """What it adds to the test scores."""
         return {}
 
+    def timed_network(self, model: Any) -> nn.Module:
+        """What the model does to each new image, for ``latency_ms``."""
+        return model.network
+
     def draw(self, model: Any) -> "Figure | None":
         """The model's architecture."""
         return None
@@ -103,6 +121,10 @@ class Method:
         """The report's pictures, by title."""
         figure = self.draw(model)
         return {} if figure is None else {"Architecture": figure}
+
+    def summary(self, results: Results) -> list[str]:
+        """What it adds to a run's last lines on the console."""
+        return []
 
     def remarks(self, results: Results) -> list[str]:
         """What the report's reader should know about these results."""

@@ -30,7 +30,9 @@ class AutonetModule(LightningModule):
     kind: ClassVar[str]  # names the module in checkpoints; a user's subclass keeps its parent's
     monitor: tuple[str, str] = ("val/accuracy", "max")  # what makes a checkpoint the best one
     evaluation_settings: ClassVar[tuple[str, ...]] = ("class_names", "preprocessing")  # the weights do not fix these
+    format_1_arguments: ClassVar[dict[str, Any]] = {}  # how those checkpoints behave, where today's defaults differ
     needs_classes = True
+    input_side: int | None = None  # if the network brings all images to this square, data need be no larger
     network: nn.Module
 
     def __init__(self, optimizer: OptimizerConfig = OptimizerConfig(), stated: sizing.Stated = sizing.Stated()) -> None:

@@ -36,24 +36,21 @@ class OptimizerConfig:
         require_at_least(0, lr=self.lr, weight_decay=self.weight_decay, min_lr=self.min_lr)
         require_between(0, 0.9, lr_warmup=self.lr_warmup)
 
+    def build(self, parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
+        if self.optimizer == "adamw":
+            return torch.optim.AdamW(parameters, self.lr, weight_decay=self.weight_decay, foreach=True)
+        momentum, nesterov = 0 if self.optimizer == "sgd" else 0.9, self.optimizer == "nesterov"
+        return torch.optim.SGD(
+            parameters, self.lr, momentum, weight_decay=self.weight_decay, nesterov=nesterov, foreach=True
+        )
+
     def configure(self, module: "AutonetModule") -> OptimizerLRScheduler:
         """The optimizer of the module's network, and a scheduler to step after every batch."""
         parameters, trainer = list(module.network.parameters()), module.trainer
         if not any(parameter.requires_grad for parameter in parameters):
             raise InputError("Every weight is frozen, so there is nothing to train. Unfreeze some, or only test.")
         config = replace(self, lr=module.hparams.get("lr", self.lr))  # where Lightning's Tuner leaves its choice
-        optimizer: torch.optim.Optimizer
-        if self.optimizer == "adamw":
-            optimizer = torch.optim.AdamW(parameters, config.lr, weight_decay=self.weight_decay, foreach=True)
-        else:
-            optimizer = torch.optim.SGD(
-                parameters,
-                config.lr,
-                momentum=0 if self.optimizer == "sgd" else 0.9,
-                nesterov=self.optimizer == "nesterov",
-                weight_decay=self.weight_decay,
-                foreach=True,
-            )
+        optimizer = config.build(parameters)
         total, per_epoch = planned_steps(trainer), trainer.num_training_batches / trainer.accumulate_grad_batches
         module.progress.time_share = None if time_share(trainer) is None else 0.0
         # torch's cosine schedules keep their length in their state, so they can follow neither the clock nor a run

@@ -21,6 +21,11 @@ def as_pair(size: int | Sequence[int]) -> tuple[int, int]:
     return height, width
 
 
+def within(size: ImageSize, side: int | None) -> tuple[int, int]:
+    """The size to give images to a network that brings them all to ``side`` × ``side``, if it does."""
+    return as_pair(size if side is None or max(as_pair(size)) <= side else side)
+
+
 @dataclass(frozen=True)
 class Preprocessing:
     """What is done to an image before a network gets it. State it for a model that trains on your own loaders.

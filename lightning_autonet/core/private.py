@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from lightning import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.tuner.lr_finder import _LRCallback
@@ -14,6 +15,24 @@ def allow_unused_parameters(trainer: Trainer) -> None:
     """Let DDP accept steps that leave parameters out, unless the user has said otherwise."""
     if isinstance(trainer.strategy, DDPStrategy):
         trainer.strategy._ddp_kwargs.setdefault("find_unused_parameters", True)
+
+
+def from_main_process(trainer: Trainer, value: Any) -> Any:
+    """The main process's value, before the Trainer has run. This starts and connects the other processes."""
+    strategy = trainer.strategy
+    if not isinstance(strategy, DDPStrategy) or strategy._start_method != "popen":  # the others will be copies
+        return value
+    if strategy.launcher is not None:
+        strategy.launcher.launch(lambda: None)
+    strategy.setup_environment()
+    return strategy.broadcast(value)
+
+
+def first_to_arrive(key: str, text: str) -> str:
+    """The text of whichever process offers one first. Unlike a broadcast, it waits for no other process."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return text
+    return dist.distributed_c10d._get_default_store().compare_set(key, "", text).decode()
 
 
 def trainer_of(module: LightningModule) -> Trainer | None:

@@ -104,25 +104,26 @@ def rebuild_in_place(module: "AutonetModule") -> None:
     vars(module.network).update(layers)
 
 
-def data_request(module: Any, stage: Any) -> tuple[DataSpec | None, str]:
-    """What one of our DataModules has to suit: the spec of a trained model, and the stage."""
+def data_request(module: Any, stage: Any) -> tuple[DataSpec | None, str, int | None]:
+    """What one of our DataModules has to suit: the spec of a trained model, the stage, and its ``input_side``."""
+    side = getattr(module, "input_side", None)
     if not (isinstance(getattr(module, "spec", None), DataSpec) and module.trained):
-        return None, "fit"
+        return None, "fit", side
     if stage == "fit":
         is_nameless = module.spec.num_classes and not module.spec.names and not module.spec.text
-        return module.spec, "finetune" if module.fine_tuning or is_nameless else "fit"
-    return module.spec, "validate" if stage == "validate" else "test"
+        return module.spec, "finetune" if module.fine_tuning or is_nameless else "fit", side
+    return module.spec, "validate" if stage == "validate" else "test", side
 
 
 def fit_to_data(module: "AutonetModule") -> DataSpec | None:
     """It returns what is known of the Trainer's data."""
     trainer = module.trainer
-    model, stage = data_request(module, trainer.state.fn)
+    model, stage, side = data_request(module, trainer.state.fn)
     is_fitting, datamodule = trainer.state.fn == "fit", trainer.datamodule  # type: ignore[attr-defined]
     if hasattr(datamodule, "prepare_for"):
         if datamodule.is_text != module.spec.text:
             raise mismatch_of_kind(module.spec.text)
-        data = datamodule.prepare_for(model, stage)
+        data = datamodule.prepare_for(model, stage, side)
     else:
         data = describe_own_loader(trainer, module.spec, module.stated) if is_fitting else None
         if data is not None and not module.needs_classes:

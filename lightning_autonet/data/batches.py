@@ -85,6 +85,7 @@ class BatchedDataModule(LightningDataModule):
     def __init__(self) -> None:
         super().__init__()
         self.order_seed = fresh_seed()
+        self.input_side: int | None = None
         self._resumed_at = 0
         self._spec: DataSpec | None = None
         self._loaded_for: tuple[Any, str] = (None, "fit")  # a model's split, and a stage
@@ -93,17 +94,22 @@ class BatchedDataModule(LightningDataModule):
         """Read and split the data, and describe it. ``model`` is what a trained model knows of its own data."""
         raise NotImplementedError
 
-    def prepare_for(self, model: DataSpec | None, stage: str) -> DataSpec:
+    def prepare_for(self, model: DataSpec | None, stage: str, side: int | None = None) -> DataSpec:
         """Make the data suit a trained ``model``, or a new one. It is read again only if it has to be.
 
-        ``stage`` is "fit", "finetune", "validate" or "test".
+        ``stage`` is "fit", "finetune", "validate" or "test". Images need be no larger than ``side`` × ``side``.
         """
         if model is not None and model.text != self.is_text:
             raise mismatch_of_kind(model.text)
         wanted = (model and (model.split, model.preprocessing, model.names), stage)
-        if self._spec is None or not (wanted == self._loaded_for or self._was_divided_for(model)):
+        is_divided = self._spec is not None and (wanted == self._loaded_for or self._was_divided_for(model))
+        self.input_side = side
+        if self._spec is None or not (is_divided and self.has_wanted_size()):
             self._spec, self._loaded_for = self.load(model, stage), wanted
         return self._spec
+
+    def has_wanted_size(self) -> bool:
+        return True
 
     def _was_divided_for(self, model: DataSpec | None) -> bool:
         assert self._spec is not None

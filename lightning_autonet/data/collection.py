@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from lightning_autonet.core.errors import InputError
-from lightning_autonet.core.preprocessing import Preprocessing, are_plain_pixels
+from lightning_autonet.core.preprocessing import Preprocessing, are_plain_pixels, as_pair, within
 from lightning_autonet.core.seeding import seeded
 from lightning_autonet.core.spec import DataSpec
 from lightning_autonet.core.split_record import FINGERPRINT
@@ -35,7 +35,9 @@ FRAMED = {"crop": "cropped", "pad": "padded", "squeeze": "squeezed"}
 class ImageCollection:
     """The images get a trained ``model``'s preprocessing. For fine-tuning they choose their own size and framing."""
 
-    def __init__(self, source: ImageSource, listing: Listing, model: DataSpec | None, fine_tuning: bool) -> None:
+    def __init__(
+        self, source: ImageSource, listing: Listing, model: DataSpec | None, fine_tuning: bool, side: int | None = None
+    ) -> None:
         self.source, self.listing = source, listing
         training = [row for row, split in enumerate(listing.splits) if split == "train"] or range(len(listing))
         self._sample = training[:: math.ceil(len(training) / SAMPLE)]
@@ -50,6 +52,8 @@ class ImageCollection:
         if model and wanted is None and not (self.is_users_own or tensors or fine_tuning):
             raise unknown_preprocessing()
         settings = choose_preprocessing(source, headers, None if fine_tuning else wanted)
+        self.own_size = as_pair(settings.image_size or 0)
+        settings = replace(settings, image_size=within(self.own_size, side))
         if fine_tuning and wanted:
             settings = replace(settings, mean=wanted.mean, std=wanted.std)
         if self.is_users_own:

@@ -11,6 +11,7 @@ import torch
 
 from lightning_autonet.core.console import counted, first_few, say
 from lightning_autonet.core.errors import InputError, require_at_least, require_between
+from lightning_autonet.core.preprocessing import within
 from lightning_autonet.core.spec import DataSpec
 from lightning_autonet.core.split_record import FINGERPRINT, ROLE_OF_SPLIT, SplitRecord, UnrecordedSplit
 from lightning_autonet.data.batches import SPLITS, BatchedDataModule
@@ -53,6 +54,16 @@ class ImageDataModuleBase(BatchedDataModule):
         self.listing = Listing.of({})
         self.rows: Rows = {}
         self.notes: list[str] = []  # what was left out, and why
+        self._sizes: tuple[tuple[int, int], ...] = ()  # that the images would have, and that the network needed
+        self._said: set[str] = set()
+
+    def has_wanted_size(self) -> bool:
+        return within(self._sizes[0], self.input_side) == self._sizes[1]
+
+    def _say(self, *lines: str) -> None:
+        """The stages of a job may read the data again, at another size."""
+        say(*(line for line in lines if line not in self._said))
+        self._said.update(lines)
 
     def classes_for(self, listing: Listing, model: DataSpec | None) -> tuple[str, ...]:
         """The classes that labels number. ``model`` is given if the data must have that model's."""
@@ -140,19 +151,22 @@ class ImageDataModuleBase(BatchedDataModule):
             self.listing = self.source.list(model.names if model and stage in EVALUATED else ())
         listing = self.listing
         everything = LabelledImages.of(torch.empty(0), listing.labels, self.classes_for(listing, kept))
-        collection = ImageCollection(self.source, listing, model, fine_tuning=stage == "finetune")
+        collection = ImageCollection(self.source, listing, model, stage == "finetune", self.input_side)
+        self._sizes = collection.own_size, within(collection.own_size, self.input_side)
         plan = None
         if record is None:  # what follows from names alone is said, or refused, before any waiting
             self.rows, _ = self.divide(everything, Identities.all_new(len(listing)), None, None)
             plan = self._describe_split(None)
-        say(self._describe_classes(), *filter(None, [plan]), collection.describe(), *_left_out(listing.notes))
+        self._say(self._describe_classes(), *filter(None, [plan]), collection.describe(), *_left_out(listing.notes))
 
         fingerprints = collection.scan()
         known = Identities.all_new(len(listing)) if format_1 else Identities.of(fingerprints, record, listing.published)
         self.rows, notes = self.divide(everything, known, record, new_to)
         self.notes = [*listing.notes, *notes]
         final = self._describe_split(record)
-        say(*_describe_copies(listing, known), *_left_out(notes), *([final] if final != plan else []), *self.remarks())
+        self._say(
+            *_describe_copies(listing, known), *_left_out(notes), *([final] if final != plan else []), *self.remarks()
+        )
         if new_to == "test" and not len(self.rows.get("test", ())):
             raise InputError(
                 f"Nothing in {self.source.name} is left to test on. Give images that the model has not seen, "

@@ -18,6 +18,7 @@ from lightning_autonet.core.seeding import generator, seeded
 from lightning_autonet.core.spec import DataSpec
 from lightning_autonet.core.split_record import SplitRecord
 from lightning_autonet.data.batches import SPLITS, Batches, rank_and_world_size
+from lightning_autonet.data.collection import ImageCollection
 from lightning_autonet.data.image_base import ImageDataModuleBase, Rows
 from lightning_autonet.data.labelled_images import LabelledImages
 from lightning_autonet.data.pictures import workers_for
@@ -106,6 +107,16 @@ class ImageDataModule(ImageDataModuleBase):
     @property
     def num_classes(self) -> int:
         return self.spec.num_classes
+
+    def survey(self) -> DataSpec:
+        """The classes, their training images and the image size, roughly: from names and a few headers alone."""
+        listing = self.source.list()
+        images = LabelledImages.of(torch.empty(0), listing.labels, self.classes_for(listing, None))
+        settings = SplitSettings(self.fractions, self.train_fraction, self.split_seed)
+        split = split_by_image(listing, images.labels.numpy(), settings, Identities.all_new(len(listing)), True, None)
+        counts = images.subset(torch.from_numpy(split.rows["train"])).counts().tolist()
+        reader = ImageCollection(self.source, listing, None, fine_tuning=False).preprocessor
+        return DataSpec(len(counts), reader.channels, reader.size, class_counts=tuple(counts))
 
     def load(self, model: DataSpec | None, stage: str) -> DataSpec:
         spec, training = super().load(model, stage), self.splits["train"]

@@ -14,6 +14,7 @@ from lightning_autonet.core.preprocessing import ImageSize, as_pair
 from lightning_autonet.core.spec import DataSpec
 from lightning_autonet.enas.decisions import Choices, Skips
 from lightning_autonet.enas.diagrams import draw_choices
+from lightning_autonet.enas.inheritance import Inheritance
 from lightning_autonet.enas.published import published
 from lightning_autonet.enas.spaces import BUILT_IN, SearchSpace
 
@@ -32,6 +33,7 @@ class Architecture:
         choices: A value for each of the space's decisions.
         spec: The data that it was found on.
         build_with: Settings of the space that differ in retraining, such as a greater width.
+        inheritance: The weights of a search in a pretrained network, for retraining to start from. No file has them.
     """
 
     def __init__(
@@ -40,11 +42,13 @@ class Architecture:
         choices: Mapping[str, Any],
         spec: DataSpec = DataSpec(),
         build_with: Mapping[str, Any] | None = None,
+        inheritance: Inheritance | None = None,
     ) -> None:
+        self.inheritance = inheritance
         self._space, self._build_with = space, dict(build_with or {})
         self._spec = DataSpec(*spec.shape, text=space.text)
         self._choices = _checked(space, choices)
-        self._retraining_space()
+        self.retraining_space()
 
     @property
     def space(self) -> SearchSpace:
@@ -59,11 +63,11 @@ class Architecture:
         return self._spec
 
     def with_choices(self, changes: Mapping[str, Any]) -> "Architecture":
-        return Architecture(self._space, {**self._choices, **changes}, self._spec, self._build_with)
+        return Architecture(self._space, {**self._choices, **changes}, self._spec, self._build_with, self.inheritance)
 
     def with_settings(self, /, **settings: Any) -> "Architecture":
         """The same choices, to be built with other settings."""
-        return Architecture(self._space, self._choices, self._spec, self._build_with | settings)
+        return Architecture(self._space, self._choices, self._spec, self._build_with | settings, self.inheritance)
 
     def build(
         self,
@@ -74,8 +78,9 @@ class Architecture:
         image_size: ImageSize | None = None,
         **settings: Any,
     ) -> nn.Module:
-        """A plain network with fresh weights. Sizes left out are those it was found at; 0 classes gives features.
+        """A plain network with fresh weights, or in a pretrained space with timm's.
 
+        Sizes left out are those it was found at, and 0 classes gives features.
         ``settings`` are fields of the space, such as ``channels=48`` or ``auxiliary=True``.
         """
         sizes: dict[str, Any] = {
@@ -87,9 +92,9 @@ class Architecture:
         return self.with_settings(**settings).network(spec)
 
     def network(self, spec: DataSpec) -> nn.Module:
-        return self._retraining_space().network(spec, self.choices)
+        return self.retraining_space().initialized(spec, self.choices)
 
-    def _retraining_space(self) -> SearchSpace:
+    def retraining_space(self) -> SearchSpace:
         space = self._space.with_settings(**self._build_with)
         if [decision.name for decision in space.decisions()] != list(self._choices):
             raise InputError(

@@ -1,6 +1,7 @@
 """An ENAS architecture as the backbone of a Matching Network."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 from torch import nn
@@ -9,6 +10,9 @@ from lightning_autonet.core.backbone import Backbone
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.spec import DataSpec
 from lightning_autonet.enas.architecture import Architecture
+from lightning_autonet.enas.records import ARCHITECTURE
+from lightning_autonet.enas.retrain import ENASRetrain
+from lightning_autonet.enas.spaces import PretrainedSpace
 
 
 @dataclass(frozen=True)
@@ -18,10 +22,13 @@ class ENASBackbone(Backbone):
     Args:
         architecture: An architecture file, or "enas-micro" or "enas-macro".
         build_with: Settings of the space to change, such as layers or channels.
+        weights: For a part of a pretrained network, the checkpoint of its retraining. By default that beside a run's
+            architecture.json, and otherwise timm's weights. Other networks start from scratch.
     """
 
     architecture: str | dict[str, Any] = "enas-micro"
     build_with: dict[str, Any] | None = None
+    weights: str | None = None
 
     def _architecture(self) -> Architecture:
         source = self.architecture
@@ -31,8 +38,24 @@ class ENASBackbone(Backbone):
         no_second_output = {"auxiliary": False} if "auxiliary" in architecture.space.settings() else {}
         return architecture.with_settings(**(self.build_with or {}) | no_second_output)
 
+    def _is_pretrained(self) -> bool:
+        return isinstance(self._architecture().space, PretrainedSpace)
+
     def build(self, spec: DataSpec) -> nn.Module:
-        return self._architecture().network(spec)
+        if self.weights is None:
+            return self._architecture().network(spec)
+        retrained = ENASRetrain.load_from_checkpoint(self.weights, map_location="cpu")
+        if not self._is_pretrained() or retrained.architecture.choices != self._architecture().choices:
+            raise InputError(f"{self.weights} is not of this part of a pretrained network. Give its own run's.")
+        return retrained.network.with_classes(0).train()
 
     def self_contained(self) -> Self:
-        return replace(self, architecture=self._architecture().to_dict(), build_with=None)
+        weights = self.weights
+        if weights is None and isinstance(self.architecture, str) and self._is_pretrained():
+            file = Path(self.architecture).expanduser()
+            delivered = file.with_name("checkpoints") / "best.ckpt"
+            weights = str(delivered) if file.name == ARCHITECTURE and delivered.is_file() else None
+        return replace(self, architecture=self._architecture().to_dict(), build_with=None, weights=weights)
+
+    def without_weights(self) -> Self:
+        return replace(self, build_with={"pretrained": False}, weights=None) if self._is_pretrained() else self

@@ -11,6 +11,7 @@ from lightning_autonet.core.optim import OptimizerConfig
 from lightning_autonet.core.sizing import Stated
 from lightning_autonet.core.supervised import SupervisedModule
 from lightning_autonet.core.tasks import Classification, LanguageModelling
+from lightning_autonet.enas.inheritance import Teacher
 from lightning_autonet.enas.spaces import BUILT_IN, SearchSpace
 
 MAX_DROPPED_STEPS = 100  # in a row
@@ -37,6 +38,17 @@ class ENASModule(SupervisedModule):
         # Looking at each gradient makes the host wait for the device. Our image spaces normalise every layer.
         self.may_explode = space.text or type(space) not in BUILT_IN.values()
         self._dropped_steps = 0
+        self.teacher: Teacher | None = None  # in a pretrained space
+        self.expects_weights = False  # from a checkpoint, so that there are none to download
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if self.teacher is not None and not self.teacher.teaches(self.spec):
+            self.teacher = None
+
+    def set_config(self, config: dict[str, Any]) -> None:
+        super().set_config(config)
+        self.expects_weights = True
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Clip here, where mixed precision has unscaled the gradients. Those that overflowed are dropped."""
@@ -54,11 +66,14 @@ class ENASModule(SupervisedModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
+        if self.teacher is not None:
+            checkpoint[KEY]["teacher"] = self.teacher.saved()
         if "train" in self.task.carried:  # each rank is part-way through rows of its own
             state = self.task.carried["train"]
             checkpoint[KEY]["recurrent_states"] = self.trainer.strategy.all_gather(state).view(-1, *state.shape).cpu()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
+        self.teacher = Teacher(**checkpoint[KEY]["teacher"]) if "teacher" in checkpoint[KEY] else None
         if (states := checkpoint[KEY].get("recurrent_states")) is not None:
             self.task.carried["train"] = states[self.global_rank % len(states)]

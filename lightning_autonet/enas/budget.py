@@ -1,47 +1,98 @@
-"""A limit on the size of the network that will be retrained."""
+"""Limits on the network that will be retrained, and the cost at which a search compares its children."""
 
+import copy
+import math
 import random
 from bisect import bisect_left
+from collections.abc import Iterable
 from functools import partial
+from itertools import islice
 
-from lightning_autonet.core.cost import count_macs, count_parameters
 from lightning_autonet.core.errors import InputError
-from lightning_autonet.core.seeding import seeded
-from lightning_autonet.enas.architecture import Architecture
+from lightning_autonet.enas.costs import Costs, Measure
 from lightning_autonet.enas.decisions import Choices
 
+OPTIONS: dict[Measure, str] = {"parameters": "max_params", "macs": "max_macs", "latency_ms": "max_latency_ms"}
 PENALTY_EXPONENT = 2
+SURVEYED = 256  # random children, which show what the space costs
+USUAL_QUANTILE = 0.75  # of those: the target where no limit binds
+SHARE_OF_WHOLE = 0.4  # the same in a pretrained network
+DRAWS_PER_CHILD = 32
+REPAIR_STEPS = 20  # for each decision
+CORRECTIONS = 6
+LIKE_COST = 0.03
 
 
 class Budget:
-    """Counts the children of ``template``'s space as they would be retrained on its data."""
+    """With a ``tolerance``, children are kept within that share below the target, so that like meets like.
 
-    def __init__(self, template: Architecture, max_params: float | None, max_macs: float | None) -> None:
-        self.template = template
-        self.limits = {name: limit for name, limit in (("parameters", max_params), ("macs", max_macs)) if limit}
-        self.cheapest: dict[str, Choices] = {}
+    Half-trained shared weights favour small and weightless children, which merely learn first.
+    """
+
+    def __init__(self, costs: Costs, limits: dict[Measure, float | None], tolerance: float | None = None) -> None:
+        self.costs, self.space, self.tolerance = costs, costs.template.space, tolerance
+        self.limits = {measure: limit for measure, limit in limits.items() if limit}
+        self.decisions = self.space.decisions()
+        rng = random.Random(0)
+        surveyed = [self.space.random_choices(rng) for _ in range(SURVEYED if tolerance or self.limits else 0)]
+        calibrates = "latency_ms" in self.limits and costs.latency_rates is None
+        if calibrates:
+            by_size = sorted(surveyed, key=partial(costs.estimate, measure="macs"))
+            costs.fit_latency([self._cheapest("macs"), *by_size[SURVEYED // 8 :: SURVEYED // 4]])
+        self.fallback = self._fallback(measures_latency=calibrates)
+        self.targets = self._targets(surveyed) if tolerance else {}
+        if calibrates:  # once more, where it matters
+            costs.fit_latency(self.select(surveyed, 3, rng) if tolerance else [self.shrink(surveyed[0], rng)])
+            self.targets = self._targets(surveyed) if tolerance else {}
+
+    def _cheapest(self, measure: Measure) -> Choices:
+        return self.space.cheapest(partial(self.costs.estimate, measure=measure))
+
+    def _fallback(self, measures_latency: bool) -> Choices | None:
+        """A child within all limits."""
+        cheapest = {measure: self._cheapest("macs" if measure == "latency_ms" else measure) for measure in self.limits}
         for measure, limit in self.limits.items():
-            cheapest = template.space.cheapest(partial(self.cost, measure=measure))
-            if (least := self.cost(cheapest, measure)) > limit:
-                option = "max_params" if measure == "parameters" else "max_macs"
+            if measure == "latency_ms" and not measures_latency:  # it has been checked, and timings vary
+                continue
+            if (least := self.costs.exact(cheapest[measure], measure)) > limit:
                 raise InputError(
-                    f"{option} is {limit:,.0f}, but the smallest network of this space has {least:,} at the size it "
-                    f"is retrained at. Raise {option}, or retrain with fewer layers or channels."
+                    f"{OPTIONS[measure]} is {limit:,.10g}, but the smallest network of this space has "
+                    f"{describe(measure, least)} at the size it is retrained at. Raise {OPTIONS[measure]}, or choose "
+                    "a smaller space."
                 )
-            self.cheapest[measure] = cheapest
-        self.fallback = next((choices for choices in self.cheapest.values() if self.allows(choices)), None)
-        if self.limits and self.fallback is None:
+        counted = [measure for measure in self.limits if measure != "latency_ms"]
+        fitting = [c for c in cheapest.values() if all(self.costs.exact(c, m) <= self.limits[m] for m in counted)]
+        if self.limits and not fitting:
             raise InputError("No network was found that meets both max_params and max_macs. Raise one of them.")
+        return fitting[0] if fitting else None
 
-    def cost(self, choices: Choices, measure: str) -> int:
-        spec = self.template.spec
-        with seeded("cost"):  # initialising must not disturb the training stream
-            network = self.template.with_choices(choices).network(spec)
-        return count_parameters(network) if measure == "parameters" else count_macs(network, spec.example())
+    def _targets(self, surveyed: list[Choices]) -> dict[Measure, float]:
+        whole = self.space.whole()
+        if not all(map(self.allows, [whole] if whole else surveyed)):
+            return dict(self.limits)
+        if whole:
+            return self.limits | {"macs": SHARE_OF_WHOLE * self.costs.estimate(whole, "macs")}
+        macs = sorted(self.costs.estimate(choices, "macs") for choices in surveyed)
+        return self.limits | {"macs": macs[int(USUAL_QUANTILE * SURVEYED)]}
 
-    def usage(self, choices: Choices) -> float:
+    def around(self, choices: Choices) -> "Budget":
+        """The same limits, with a narrow band around this child's cost."""
+        other, measures = copy.copy(self), self.targets or self.limits or ["macs"]
+        other.targets = {m: self.costs.estimate(choices, m) * (1 + LIKE_COST) for m in measures}  # type: ignore[arg-type,misc]
+        other.tolerance = 2 * LIKE_COST
+        return other
+
+    def describe(self) -> str:
+        targets = " and ".join(describe(measure, value) for measure, value in self.targets.items())
+        if self.targets == self.limits:
+            return f"target: children just within the budget of {targets}"
+        reason = "nearly every child is within the budget" if self.limits else "no budget was given"
+        return f"target: children of about {describe('macs', self.targets['macs'])}, since {reason}"
+
+    def usage(self, choices: Choices, of: dict[Measure, float] | None = None) -> float:
         """The largest share that the child takes of any limit."""
-        return max((self.cost(choices, measure) / limit for measure, limit in self.limits.items()), default=0.0)
+        limits = (self.limits if of is None else of).items()
+        return max((self.costs.estimate(choices, measure) / limit for measure, limit in limits), default=0.0)
 
     def allows(self, choices: Choices) -> bool:
         return self.usage(choices) <= 1
@@ -50,10 +101,42 @@ class Budget:
         """What the reward is multiplied by: 1 within the budget, and ever less beyond it."""
         return max(1.0, self.usage(choices)) ** -PENALTY_EXPONENT
 
-    def shrink(self, choices: Choices, rng: random.Random) -> Choices:
+    def distance(self, choices: Choices) -> float:
+        """From the band of costs just below the target; zero inside it."""
+        if not self.tolerance:
+            return 0.0
+        usage = self.usage(choices, self.targets)
+        return max(0.0, math.log(usage), math.log((1 - self.tolerance) / usage))
+
+    def select(self, drawn: Iterable[Choices], count: int, rng: random.Random) -> list[Choices]:
+        """The first of ``drawn`` that lie in the band. If too few do, the nearest others are moved into it."""
+        inside, outside = [], []
+        for choices in islice(drawn, count * DRAWS_PER_CHILD):
+            if distance := self.distance(choices):
+                outside.append((distance, choices))
+                continue
+            inside.append(choices)
+            if len(inside) == count:
+                return inside
+        nearest = sorted(outside, key=lambda pair: pair[0])[: count - len(inside)]
+        return inside + [self._repaired(choices, rng) for _, choices in nearest]
+
+    def random_children(self, count: int, rng: random.Random) -> list[Choices]:
+        return self.select(iter(partial(self.space.random_choices, rng), None), count, rng)
+
+    def _repaired(self, choices: Choices, rng: random.Random) -> Choices:
+        distance = self.distance(choices)
+        for decision in rng.choices(self.decisions, k=REPAIR_STEPS * len(self.decisions)):
+            if distance and (others := decision.neighbours(choices[decision.name])):
+                changed = choices | {decision.name: rng.choice(others)}
+                if (nearer := self.distance(changed)) <= distance:
+                    choices, distance = changed, nearer
+        return self.shrink(choices, rng)
+
+    def shrink(self, choices: Choices, rng: random.Random, most: float = 1.0) -> Choices:
         """The child if it fits; otherwise the child with just enough decisions taken from the cheapest one."""
         fallback = self.fallback
-        if fallback is None or self.allows(choices):
+        if fallback is None or self.usage(choices) <= most:
             return choices
         names = rng.sample(list(choices), len(choices))
 
@@ -61,4 +144,24 @@ class Budget:
             return choices | {name: fallback[name] for name in names[:count]}
 
         # Bisection only ever settles on a count that it has seen fit, or on all of them.
-        return blend(bisect_left(range(len(names)), True, key=lambda count: self.allows(blend(count))))
+        return blend(bisect_left(range(len(names)), True, key=lambda count: self.usage(blend(count)) <= most))
+
+    def verified(self, choices: Choices, rng: random.Random) -> Choices:
+        """The child if it fits when counted and timed, and otherwise a slightly smaller one that does."""
+        for _ in range(CORRECTIONS):
+            usage = max((self.costs.exact(choices, m) / limit for m, limit in self.limits.items()), default=0.0)
+            if usage <= 1:
+                return choices
+            choices = self._trimmed(choices, rng, 0.98 * self.usage(choices) / usage)
+        return self.fallback or choices
+
+    def _trimmed(self, choices: Choices, rng: random.Random, most: float) -> Choices:
+        """Of several ways to shrink it, the one that gives up least."""
+        return max((self.shrink(choices, rng, most) for _ in range(DRAWS_PER_CHILD)), key=self.usage)
+
+
+def describe(measure: Measure, value: float) -> str:
+    if measure == "latency_ms":
+        return f"a latency of {value:.3g} ms"
+    noun = "parameters" if measure == "parameters" else "multiply-adds"
+    return f"{value / 1e6:,.1f} million {noun}" if value >= 1e6 else f"{value:,.0f} {noun}"

@@ -1,12 +1,23 @@
-"""Pictures of architectures, each as a few directed graphs."""
+"""Pictures of architectures, most of them as a few directed graphs."""
 
+from fractions import Fraction
 from typing import TYPE_CHECKING
 
 import networkx as nx
 
-from lightning_autonet.core.drawing import PALETTE, draw_graphs
+from lightning_autonet.core.drawing import PALETTE, draw_graphs, new_figure
 from lightning_autonet.enas.decisions import Choices
-from lightning_autonet.enas.spaces import MacroSpace, MicroSpace, RecurrentSpace, SearchSpace, macro, micro, recurrent
+from lightning_autonet.enas.spaces import (
+    MacroSpace,
+    MicroSpace,
+    PretrainedSpace,
+    RecurrentSpace,
+    SearchSpace,
+    macro,
+    micro,
+    recurrent,
+)
+from lightning_autonet.enas.spaces.pretrained import SKIP
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -19,9 +30,23 @@ def draw_choices(space: SearchSpace, choices: Choices) -> "Figure":
         return draw_graphs({"layers and skip connections": _macro_chain(space.chain(choices))}, column_inches=2.5)
     if isinstance(space, RecurrentSpace):
         return draw_graphs({"recurrent cell": _recurrent_cell(space.cell(choices))})
+    if isinstance(space, PretrainedSpace):
+        return _kept_widths(space.backbone, choices)
     listing = nx.DiGraph()
     nx.add_path(listing, [f"{name}: {value}" for name, value in choices.items()])
     return draw_graphs({type(space).__name__: listing}, column_inches=2.5)
+
+
+def _kept_widths(backbone: str, choices: Choices) -> "Figure":
+    parts = {name: str(option) for name, option in choices.items() if name != "image_size"}
+    figure = new_figure(max(6, 0.5 * len(parts)), 3)
+    axes, side = figure.subplots(), choices["image_size"]
+    axes.bar(list(parts), 1, color="#eeeeee")
+    shares = [0 if option == SKIP else float(Fraction(option)) for option in parts.values()]
+    axes.bar_label(axes.bar(list(parts), shares, color=PALETTE[0]), parts.values(), fontsize=8)
+    axes.set(title=f"{backbone} at {side} × {side} pixels", ylabel="share of channels kept", ylim=(0, 1.12))
+    axes.tick_params("x", labelrotation=90)
+    return figure
 
 
 def _micro_cell(cell: micro.Cell) -> nx.DiGraph:

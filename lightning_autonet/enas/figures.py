@@ -1,11 +1,14 @@
 """Plots of a search."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lightning_autonet.core.drawing import literal, new_figure
+from lightning_autonet.enas.records import Row, cost_name, front_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+MILLIONS = "million multiply-adds"
 
 
 def plot_controller(history: list[dict[str, float]]) -> "Figure":
@@ -25,16 +28,25 @@ def plot_controller(history: list[dict[str, float]]) -> "Figure":
     return figure
 
 
-def plot_candidates(candidates: list[dict[str, Any]], metric: str) -> "Figure":
+def plot_candidates(candidates: list[Row], metric: str) -> "Figure":
     figure = new_figure(9, 3)
-    axes = figure.subplots()
+    screening, race = figure.subplots(1, 2)
+    screening.scatter([c["macs"] / 1e6 for c in candidates], [c["first_score"] for c in candidates], s=14, color="grey")
+    screening.set(title="all candidates, on a few batches", xlabel=MILLIONS, ylabel=f"{metric}, shared weights")
+
     finalists = [candidate for candidate in candidates if candidate["final_score"] is not None]
-    for group, score, look in (
-        (candidates, "first_score", {"label": "on one batch", "color": "#bbbbbb", "s": 14}),
-        (finalists, "final_score", {"label": "finalists, on all validation data", "color": "C0"}),
-        (finalists[:1], "final_score", {"label": "derived", "color": "C3", "marker": "*", "s": 160}),
-    ):
-        axes.scatter([c["parameters"] for c in group], [c[score] for c in group], **look)
-    axes.set(xlabel="parameters when retrained", ylabel=f"{metric}, shared weights")
-    axes.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
+    cost = cost_name(finalists)
+
+    def points(rows: list[Row]) -> tuple[list[float], list[float]]:
+        return [row[cost] / (1e6 if cost == "macs" else 1) for row in rows], [row["final_score"] for row in rows]
+
+    race.step(*points(front_of(finalists, metric)), where="post", color="#bbbbbb", zorder=0, label="front")
+    race.scatter(*points(finalists))
+    race.scatter(*points(finalists[:1]), color="C3", marker="*", s=160, label="derived")
+    for place, point in enumerate(zip(*points(finalists), strict=True), 1):
+        race.annotate(str(place), point, (5, 3), textcoords="offset points", fontsize=8)
+    race.set(title="finalists, on all validation data", ylabel=f"{metric}, before retraining")
+    race.set(xlabel=MILLIONS if cost == "macs" else "latency (ms)")
+    race.margins(0.12)
+    race.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
     return figure

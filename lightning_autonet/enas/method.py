@@ -5,7 +5,7 @@ import json
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -17,19 +17,31 @@ from scipy.stats import kendalltau
 from lightning_autonet.core.checkpoints import header_of, read_checkpoint
 from lightning_autonet.core.console import is_main_process, say
 from lightning_autonet.core.errors import InputError
-from lightning_autonet.core.files import read_json, write_json
+from lightning_autonet.core.files import read_json
 from lightning_autonet.core.method import Config, Factory, Method, Results, Stage, Trial, merged
 from lightning_autonet.core.seeding import seed_from
 from lightning_autonet.enas.architecture import Architecture
 from lightning_autonet.enas.figures import plot_candidates, plot_controller
+from lightning_autonet.enas.heldout import held_out_batches
 from lightning_autonet.enas.mutations import decisions_between, mutate, swap_operation
+from lightning_autonet.enas.planning import is_pretrained, planned
+from lightning_autonet.enas.records import (
+    ARCHITECTURE,
+    RANKING,
+    SEARCH_CHECKPOINT,
+    finalist_file,
+    save_search,
+    search_beside,
+)
 from lightning_autonet.enas.retrain import ENASRetrain
 from lightning_autonet.enas.search import ENASSearch
+from lightning_autonet.enas.spaces import PretrainedSpace
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-ARCHITECTURE, RANKING, SEARCH_CHECKPOINT = "architecture.json", "search/ranking.json", "search/checkpoints/last.ckpt"
+BASELINE, SEARCHED = "baseline", "searched"  # the entries of a job in a pretrained space
+FROM_SCRATCH = "Retraining from fresh weights"
 PARTS = ("model", "data", "trainer")
 SEARCHES = ("enas", "uniform-search")
 # Retraining has its own value for these, and takes every other Trainer setting from the search.
@@ -65,23 +77,55 @@ class RetrainingMethod(Method):
 
     def remarks(self, results: Results) -> list[str]:
         remark = (
-            "The search/ score uses shared weights and only ranks candidates. The test/ scores, of the network "
-            "retrained from fresh weights, are the result. The compare command shows whether the search beat chance."
+            "The search/ score and the finalists' scores only rank candidates. The test/ scores, of the retrained "
+            "network, are the result. The compare command shows whether the search beat chance."
         )
-        return [remark] if "search/controller_updates" in results else []
+        lines = [f"{line[0].upper()}{line[1:]}." for line in self.summary(results)]
+        return lines + ([remark] if "search/controller_updates" in results else [])
+
+    def summary(self, results: Results) -> list[str]:
+        if "delivered" not in results:
+            return []
+        winner = results["delivered"]
+        ours, theirs = (results.get(f"{entry}/val/balanced_accuracy", 0) for entry in (SEARCHED, BASELINE))
+        reason = "as keep_searched asks" if winner == SEARCHED and ours < theirs else "chosen on validation data"
+        return [
+            *(_describe_entry(entry, results) for entry in (SEARCHED, BASELINE)),
+            f"delivered: the {winner} network, {reason} (balanced accuracy {ours:.1%} searched, {theirs:.1%} baseline)",
+        ]
+
+
+def _describe_entry(entry: str, results: Results) -> str:
+    own = {name.removeprefix(f"{entry}/"): value for name, value in results.items() if name.startswith(f"{entry}/")}
+    facts = [f"test accuracy {own['accuracy']:.1%}"] if "accuracy" in own else []
+    facts += [f"{own['latency_ms']:.3g} ms"] if "latency_ms" in own else []
+    facts += [f"{own['macs'] / 1e6:,.1f} million multiply-adds", f"{own['image_size']} pixels"]
+    return f"{entry}{' (the whole network)' if entry == BASELINE else ''}: {', '.join(facts)}"
 
 
 class ENASMethod(Method):
     module = ENASSearch
     name = "enas"
     sections = ("retrain",)
-    study_options = ("random", "mutations", "swaps")
+    study_options = ("random", "uniform", "mutations", "swaps")
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument(
             "--retrain.architecture",
             type=str | dict[str, Any] | None,
             help="Skip the ENAS search, and retrain this file or published name.",
+        )
+        parser.add_argument(
+            "--retrain.baseline_size",
+            type=int | None,
+            help="In a pretrained space, the image side of the baseline, or 0 for none. By default the largest at "
+            "which the whole network is within the budget.",
+        )
+        parser.add_argument(
+            "--retrain.keep_searched",
+            type=bool,
+            default=False,
+            help="Deliver the searched network even if the baseline does better on validation data.",
         )
         parser.add_class_arguments(ENASRetrain, "retrain.model", skip=set(FROM_THE_SEARCH), instantiate=False)
         inherited = set(inspect.signature(Trainer).parameters) - RETRAINING_TRAINER
@@ -98,11 +142,15 @@ class ENASMethod(Method):
 
     def prepare(self, config: Config) -> Config:
         """A retrained checkpoint to start from brings its architecture, so there is nothing to search for."""
+        given = config["retrain"]["architecture"]
+        if is_pretrained(config) and isinstance(given, str) and not config["init_from"]:
+            search = search_beside(Path(given))  # a finalist's file has its choices, and that has its weights
+            config = config | {"init_from": search and str(search)}
         if not config["init_from"]:
             return config
-        checkpoint, given = read_checkpoint(config["init_from"]), config["retrain"]["architecture"]
+        checkpoint = read_checkpoint(config["init_from"])
         if header_of(checkpoint)["kind"] != ENASRetrain.kind:
-            if given:
+            if given and not is_pretrained(config):
                 raise InputError("retrain.architecture skips the search that init_from would start. Leave one out.")
             return config
         saved = checkpoint["hyper_parameters"]
@@ -111,41 +159,57 @@ class ENASMethod(Method):
         model = config["retrain"]["model"] | {"build_with": saved["build_with"]}
         return config | {"retrain": config["retrain"] | {"architecture": saved["architecture"], "model": model}}
 
+    def plan(self, config: Config, saved: Config | None, make: Factory, alone: bool = False) -> Config:
+        if not is_pretrained(config):
+            return config
+        return planned(config, saved, make, with_baseline=not (alone or config["retrain"]["architecture"]))
+
     def stages(self, config: Config, folder: Path) -> list[Stage]:
-        retrain, search_arguments = config["retrain"], config["model"]["init_args"]
-        if unknown := set(retrain["data"]) - set(RETRAINING_DATA):
-            raise InputError(f"retrain.data can change {', '.join(RETRAINING_DATA)}, but not {unknown.pop()}.")
-        arguments = retrain["model"] | {
-            "architecture": retrain["architecture"] or str(folder / ARCHITECTURE),
-            "space": search_arguments.get("space"),
-            "class_weight": retrain["model"]["class_weight"] or search_arguments.get("class_weight"),
-        }
-        changes = {"model": {"class_path": "lightning_autonet.ENASRetrain", "init_args": arguments}}
-        changes |= {"data": {"init_args": retrain["data"]}} if retrain["data"] else {}
-        retraining = merged(config, changes) | {"trainer": config["trainer"] | retrain["trainer"]}
-        title = "Fine-tuning" if retrain["architecture"] and config["init_from"] else "Retraining from fresh weights"
+        retrain, inherits = config["retrain"], is_pretrained(config)
         if retrain["architecture"]:
-            return [Stage(retraining, title, section=("retrain", "model"))]
+            title = "Fine-tuning" if config["init_from"] or inherits else FROM_SCRATCH
+            return [_retraining(config, retrain["architecture"], title)]
         # The budget counts the network as it will be retrained.
         search = merged(config, {"model": {"init_args": {"build_with": retrain["model"]["build_with"] or {}}}})
+        searching = Stage(search, "Searching, with shared weights", "search", subfolder="search")
+        if not inherits:
+            return [searching, _retraining(config | {"init_from": None}, str(folder / ARCHITECTURE), FROM_SCRATCH)]
+
+        heir = config | {"init_from": str(folder / SEARCH_CHECKPOINT)}
+        last = _retraining(heir, str(folder / finalist_file(1)), "Fine-tuning the derived network")
+        if not (side := retrain["baseline_size"]):
+            return [searching, last]
+        space = PretrainedSpace(**config["model"]["init_args"]["space"]["init_args"])
+        if side not in space.sides():
+            raise InputError(f"retrain.baseline_size is {side}. Choose from {space.sides()}, or raise max_size.")
+        whole = Architecture(space, space.whole(side)).to_dict()
+        first = _retraining(config, whole, f"Fine-tuning the whole network at {side} pixels, as the baseline")
+        start = config["init_from"] or str(folder / BASELINE / "checkpoints" / "best.ckpt")
         return [
-            Stage(search, "Searching, with shared weights", "search", subfolder="search"),
-            Stage(retraining | {"init_from": None}, title, section=("retrain", "model")),
+            replace(first, name=BASELINE, subfolder=BASELINE, entry=BASELINE),
+            replace(searching, config=search | {"init_from": start}),
+            replace(last, entry=SEARCHED),
         ]
 
+    def winner(self, config: Config, entries: dict[str, Results], monitor: tuple[str, str]) -> str:
+        return SEARCHED if config["retrain"]["keep_searched"] else super().winner(config, entries, monitor)
+
     def check(self, config: Config, model: ENASSearch | ENASRetrain, make: Factory) -> None:
-        if isinstance(model, ENASSearch):
-            retraining = self.stages(_retraining_of(config, model.random_architecture(random.Random(0))), Path())[0]
-            retrained, _, _ = (make(retraining.config | {"init_from": None}, part) for part in PARTS)
-            if is_main_process() and (spec := getattr(make(config, "data"), "spec", None)):
-                retrained.task.prepare(spec, "cpu")  # which checks class_weight
+        if config["retrain"]["architecture"]:
+            return
+        search = model if isinstance(model, ENASSearch) else make(config | {"init_from": None}, "model")
+        example = _retraining_of(config, search.random_architecture(random.Random(0))) | {"init_from": None}
+        retrained, _, _ = (make(self.stages(example, Path())[0].config, part) for part in PARTS)
+        if is_main_process() and (spec := getattr(data := make(config, "data"), "spec", None)):
+            retrained.task.prepare(spec, "cpu")  # which checks class_weight
+            if search is not model:  # which would be refused only after the baseline's training
+                held_out_batches(data.val_dataloader())
 
     def finish_stage(self, model: ENASSearch, data: LightningDataModule, folder: Path) -> dict[str, Any]:
         say(f"Deriving the best of {model.candidates} candidates")
-        architecture = model.derive(data.val_dataloader())
+        model.derive(data.val_dataloader(), training=data.train_dataloader())
         if is_main_process():
-            save_ranking(model, folder / RANKING)
-            architecture.save(folder / ARCHITECTURE)
+            save_search(model, folder)
         return {"candidates": [asdict(c) | {"choices": json.dumps(c.choices)} for c in model.ranking]}
 
     def draw(self, model: ENASSearch) -> "Figure":
@@ -158,28 +222,34 @@ class ENASMethod(Method):
             raise InputError("compare judges a search, but this job retrains a given architecture. Use run for that.")
         for old, new in study["swaps"].items():
             decisions_between(make(config, "model").space, old, new)
-        return [Trial("enas", config)]
+        return [Trial("enas", merged(config, {"retrain": {"keep_searched": True}}))]
 
     def baselines(self, trial: Trial, study: Config, make: Factory) -> list[Trial]:
-        search = make(trial.config, "model", trial.folder / SEARCH_CHECKPOINT)
-        # Equal cost: the uniform search may score as many more candidates as the controller had rewards.
-        candidates = search.candidates + search.updates_done * search.controller.settings.samples
-        uniform = merged(trial.config, {"model": {"init_args": {"uniform_warmup": 1.0, "candidates": candidates}}})
+        search, trials = make(trial.config, "model", trial.folder / SEARCH_CHECKPOINT), []
+        if "delivered" in trial.results:
+            folder = trial.folder / BASELINE
+            trials.append(Trial(BASELINE, trial.config, folder, read_json(folder / "results.json")))
+        if study["uniform"]:  # at equal cost: it may score as many more candidates as the controller had rewards
+            candidates = search.candidates + search.updates_done * search.controller.settings.samples
+            uniform = {"model": {"init_args": {"uniform_warmup": 1.0, "candidates": candidates}}}
+            trials.append(Trial("uniform-search", merged(trial.config, uniform)))
 
-        rng, budget = random.Random(seed_from(trial.seed, "baselines")), search.budget()
+        rng = random.Random(seed_from(trial.seed, "baselines"))
         derived = Architecture.load(trial.folder / ARCHITECTURE, search.space)
-        drawn = [budget.shrink(search.space.random_choices(rng), rng) for _ in range(study["random"])]
+        drawn = search.budget().around(derived.choices).random_children(study["random"], rng)
         others = [("random", search.architecture_of(choices)) for choices in drawn]
         others += [("mutation", mutate(derived, rng)) for _ in range(study["mutations"])]
         others += [(f"{old} to {new}", swap_operation(derived, old, new)) for old, new in study["swaps"].items()]
-        fresh = trial.config | {"init_from": None}
-        return [Trial("uniform-search", uniform), *(Trial(arm, _retraining_of(fresh, other)) for arm, other in others)]
+        # In a pretrained space they inherit the same shared weights and teacher, so only the choices differ.
+        alike = trial.config | {"init_from": str(trial.folder / SEARCH_CHECKPOINT) if search.space.whole() else None}
+        return trials + [Trial(arm, _retraining_of(alike, other)) for arm, other in others]
 
     def conclusions(self, trials: Sequence[Trial], metric: str, make: Factory) -> tuple[Results, list[str]]:
         """Kendall's tau between shared-weight and retrained scores, averaged over each kind of search's seeds."""
         results: Results = {}
         lines = []
-        for arm in SEARCHES:
+        trials = [trial for trial in trials if trial.arm != BASELINE]
+        for arm in filter({trial.arm for trial in trials}.__contains__, SEARCHES):
             taus = [_kendall_tau(trial, trials, metric, make) for trial in trials if trial.arm == arm]
             defined = [tau for tau in taus if not math.isnan(tau)]  # all scores equal leaves no ranking
             results[f"search/kendall_tau/{arm}"] = fmean(defined) if defined else None
@@ -195,6 +265,21 @@ def _choices_of(architecture: str | dict[str, Any]) -> dict[str, Any]:
     return (read_json(path) if path.is_file() else Architecture.load(architecture).to_dict()).get("choices", {})
 
 
+def _retraining(config: Config, architecture: str | dict[str, Any], title: str) -> Stage:
+    retrain, search_arguments = config["retrain"], config["model"]["init_args"]
+    if unknown := set(retrain["data"]) - set(RETRAINING_DATA):
+        raise InputError(f"retrain.data can change {', '.join(RETRAINING_DATA)}, but not {unknown.pop()}.")
+    arguments = retrain["model"] | {
+        "architecture": architecture,
+        "space": search_arguments.get("space"),
+        "class_weight": retrain["model"]["class_weight"] or search_arguments.get("class_weight"),
+    }
+    changes = {"model": {"class_path": "lightning_autonet.ENASRetrain", "init_args": arguments}}
+    changes |= {"data": {"init_args": retrain["data"]}} if retrain["data"] else {}
+    trainer = config["trainer"] | retrain["trainer"]
+    return Stage(merged(config, changes) | {"trainer": trainer}, title, section=("retrain", "model"))
+
+
 def _retraining_of(config: Config, architecture: Architecture) -> Config:
     """An architecture of the search has the retraining's settings in it, unless it has changed one on purpose."""
     model = config["retrain"]["model"] | {"build_with": None}
@@ -208,11 +293,3 @@ def _kendall_tau(searched: Trial, trials: Sequence[Trial], metric: str, make: Fa
     architectures = [Architecture.load(trial.folder / ARCHITECTURE, search.space) for trial in trials]
     shared = [search.score(architecture.choices, validation) for architecture in architectures]
     return kendalltau(shared, [trial.results[metric] for trial in trials]).statistic
-
-
-def save_ranking(search: ENASSearch, path: Path) -> None:
-    summary = {search.monitor[0]: search.ranking[0].final_score, "search/controller_updates": search.updates_done}
-    candidates = [asdict(candidate) for candidate in search.ranking]
-    write_json(
-        path, {"metric": search.task.metric, "summary": summary, "candidates": candidates, "history": search.history}
-    )

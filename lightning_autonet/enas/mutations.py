@@ -15,9 +15,7 @@ from lightning_autonet.enas.spaces.layers import MAX_CHANNELS
 
 def mutate(architecture: Architecture, rng: random.Random) -> Architecture:
     """The architecture with one choice changed."""
-    choices = architecture.choices
-    changes = [{d.name: value} for d in architecture.space.decisions() for value in d.neighbours(choices[d.name])]
-    return architecture.with_choices(rng.choice(changes))
+    return architecture.with_choices(architecture.space.mutated(architecture.choices, rng))
 
 
 def decisions_between(space: SearchSpace, old: str, new: str) -> list[str]:

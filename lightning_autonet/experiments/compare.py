@@ -33,7 +33,8 @@ class Study:
 
     Args:
         seeds: Repeats of everything, with seeds counting up from seed_everything.
-        random: ENAS: random architectures to retrain for each seed.
+        random: ENAS: random architectures, of the derived one's cost, to retrain for each seed.
+        uniform: ENAS: also search with no controller, by drawing children uniformly.
         mutations: ENAS: copies of each derived architecture to retrain with one choice changed.
         swaps: ENAS: operations to replace throughout each derived architecture, at equal size, as {old: new}.
         generators: RandWire: random graph models to compare, in place of the job's own.
@@ -42,6 +43,7 @@ class Study:
 
     seeds: int = 3
     random: int = 2
+    uniform: bool = True
     mutations: int = 0
     swaps: dict[str, str] = field(default_factory=dict)
     generators: list[Wiring] = field(default_factory=list)
@@ -65,6 +67,9 @@ def compare_job(job: Job) -> Result:
     method, make, study = job.method, ObjectFactory(), job.config["study"]
     _check_options(job)
     config = method.prepare({name: value for name, value in job.config.items() if name != "study"})
+    begun = RunFolder.around(Path(job.ckpt_path).expanduser()) if job.ckpt_path else None
+    config = method.plan(config, begun and begun.saved_config(), make)
+    job = job.with_config(method.plan(job.config, config, make))
     seeds = range(config["seed_everything"], config["seed_everything"] + study["seeds"])
     planned = [method.trials(config | {"seed_everything": seed}, study, make) for seed in seeds]
     model, data, _ = model_and_data(Job(planned[0][0].config), make)  # what would fail in a trial is refused now
@@ -116,7 +121,7 @@ class _Executor:
         self.repeats: Counter[str] = Counter()
 
     def run(self, trials: Sequence[Trial]) -> list[Trial]:
-        return [self._run_one(trial) for trial in trials]
+        return [trial if trial.results else self._run_one(trial) for trial in trials]
 
     def _run_one(self, trial: Trial) -> Trial:
         arm = re.sub(r"[^\w.=]+", "-", trial.arm).strip("-")

@@ -21,6 +21,7 @@ class RunFolder:
     """The folder of a run, of one of its stages, or of a study."""
 
     path: Path
+    best_name: str = "best"  # of the checkpoint; another where best.ckpt is for whichever stage wins
 
     @classmethod
     def create(cls, root: str | Path | None, name: str) -> "RunFolder":
@@ -92,7 +93,7 @@ class RunFolder:
 
     @property
     def best(self) -> Path:
-        return self.path / "checkpoints" / "best.ckpt"
+        return self.path / "checkpoints" / f"{self.best_name}.ckpt"
 
     @property
     def results(self) -> Path:

@@ -59,8 +59,8 @@ def with_settings_of(checkpoint: Path, job: Job, stage: Stage) -> Job:
                 f"A run goes on with its checkpoint's settings, where {name} is {kept[name]}, not {wanted[name]}. "
                 f"Leave that out, or start a new run from its weights with --init_from {checkpoint}."
             )
-    if differing:
-        say(f"note: the checkpoint's settings hold: {first_few(f'{name} {kept[name]}' for name in differing)}")
+    if stated := [name for name in differing if wanted[name] is not None]:  # None left it to the model
+        say(f"note: the checkpoint's settings hold: {first_few(f'{name} {kept[name]}' for name in stated)}")
     changed = {name.removeprefix(f"{prefix.replace('.init_args', '')}.").split(".")[0] for name in differing}
     section.update({name: saved[name] for name in changed})
     return job.with_config(config)

@@ -1,5 +1,6 @@
 """The whole job: each of a method's stages, then the test and the report."""
 
+import shutil
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +13,7 @@ from lightning import Trainer
 from lightning_autonet.core.checkpoints import checked_header, read_checkpoint
 from lightning_autonet.core.console import is_main_process, say
 from lightning_autonet.core.errors import InputError
-from lightning_autonet.core.files import spreadsheet_text, write_csv, write_json
+from lightning_autonet.core.files import read_json, replacing, spreadsheet_text, write_csv, write_json
 from lightning_autonet.core.method import Method, Results, Stage
 from lightning_autonet.core.module import AutonetModule
 from lightning_autonet.core.seeding import seed_from
@@ -24,11 +25,12 @@ from lightning_autonet.experiments import resuming
 from lightning_autonet.experiments.factory import ObjectFactory, class_of
 from lightning_autonet.experiments.folder import RunFolder
 from lightning_autonet.experiments.job import ConfigSource, Job
+from lightning_autonet.experiments.measuring import as_entry, costs_of, describe_costs
 from lightning_autonet.experiments.quiet import quietly
 from lightning_autonet.experiments.recording import Checkpoints, MetricsFile, describe_device
 from lightning_autonet.experiments.result import Result
 from lightning_autonet.experiments.tracking import Tracker
-from lightning_autonet.report.evaluation import evaluate
+from lightning_autonet.report.evaluation import Evaluation, evaluate
 from lightning_autonet.report.page import write_page
 from lightning_autonet.report.summary import describe_scores
 
@@ -56,7 +58,7 @@ def run_job(job: Job) -> Result:
 
 def fit_job(job: Job) -> None:
     """Only the training of one stage: the first, or that of the checkpoint."""
-    execution = Execution(job)
+    execution = Execution(job, alone=True)
     with resuming.saying_how_to_resume("fit", execution.folder), execution.tracked("fit") as tracker:
         execution.fit(tracker)
         tracker.files(filter(Path.exists, [execution.stage_folder.best]))
@@ -66,11 +68,13 @@ def fit_job(job: Job) -> None:
 class Execution:
     """A job on its way through its stages. Making one refuses bad settings and data before any file is written."""
 
-    def __init__(self, job: Job, folder: RunFolder | None = None, make: ObjectFactory | None = None) -> None:
+    def __init__(
+        self, job: Job, folder: RunFolder | None = None, make: ObjectFactory | None = None, alone: bool = False
+    ) -> None:
         self.started, self.make = time.monotonic(), make or ObjectFactory()
         self.checkpoint = Path(job.ckpt_path).expanduser() if job.ckpt_path else None
         folder = folder or (RunFolder.around(self.checkpoint) if self.checkpoint else None)
-        self.job = job.with_config(job.prepared())
+        self.job = job.with_config(job.method.plan(job.prepared(), folder and folder.saved_config(), self.make, alone))
         self.folder, self.place = folder or RunFolder(Path()), 0
         if folder is not None:
             self._find_checkpoint()
@@ -98,6 +102,7 @@ class Execution:
         if "study" in (self.folder.saved_config() or {}):
             raise InputError(f"{self.folder.path} is the folder of a study. Go on with it by compare.")
         ends = [self.folder.stage(stage.subfolder).last.absolute() for stage in self.stages]
+        ends += [self.folder.best.absolute()] if self.stages[-1].entry else []  # which may be an earlier stage's
         if self.checkpoint is None or self.checkpoint.is_dir() or self.checkpoint.absolute() in ends:
             self.checkpoint = resuming.latest_checkpoint(self.stages, self.folder) or (
                 None if self.checkpoint is None or self.checkpoint.is_dir() else self.checkpoint
@@ -115,7 +120,14 @@ class Execution:
 
     @property
     def stage_folder(self) -> RunFolder:
-        return self.folder.stage(self.stage.subfolder)
+        return self._folder_of(self.stage)
+
+    def _folder_of(self, stage: Stage) -> RunFolder:
+        return (
+            self.folder.stage(stage.subfolder)
+            if stage.subfolder
+            else RunFolder(self.folder.path, stage.entry or "best")
+        )
 
     def tracked(self, job_type: str) -> Any:
         return self.job.tracked(job_type, self.stage_folder)
@@ -126,12 +138,15 @@ class Execution:
             with self.tracked(self.stage.name) as tracker:
                 trainer, checkpoints = self.fit(tracker)
                 self.model.to(trainer.strategy.root_device)
-                tables = Method.of(type(self.model)).finish_stage(self.model, self.data, self.folder.path)
+                folder = self.stage_folder if self.stage.entry else self.folder
+                tables = Method.of(type(self.model)).finish_stage(self.model, self.data, folder.path)
                 for name, rows in tables.items():
                     tracker.table(name, rows)
                 trainer.strategy.barrier()
                 if self.place == len(self.stages) - 1:
-                    return self._test_and_report(trainer, checkpoints, tracker)
+                    return self._deliver(trainer, checkpoints, tracker)
+                if self.stage.entry:
+                    self._report(trainer, *self._test(trainer, checkpoints), self.stage_folder, tracker)
             self._enter_next_stage()
 
     def fit(self, tracker: Tracker) -> tuple[Trainer, Checkpoints]:
@@ -164,23 +179,53 @@ class Execution:
             self.data.prepare_for(replace(earlier.spec, split=split.for_fresh_weights()), "finetune")  # type: ignore[attr-defined]
         self._read_data()
 
-    def _test_and_report(self, trainer: Trainer, checkpoints: Checkpoints, tracker: Tracker) -> Result:
-        model, folder, method = self.model, self.folder, Method.of(type(self.model))
+    def _test(self, trainer: Trainer, checkpoints: Checkpoints) -> tuple[Evaluation, Results]:
+        """Of this stage's best weights."""
+        folder = self.stage_folder
         if best := (folder.best if trainer.strategy.broadcast(folder.best.exists()) else self.checkpoint):
-            _load_weights(model, best)
-        evaluation = evaluate(trainer, model, self.data)
-        results: Results = evaluation.results | checkpoints.best_metrics | method.results(folder.path) | model.cost()
+            _load_weights(self.model, best)
+        evaluation = evaluate(trainer, self.model, self.data)
+        return evaluation, evaluation.results | checkpoints.best_metrics | costs_of(self.model)
+
+    def _deliver(self, trainer: Trainer, checkpoints: Checkpoints, tracker: Tracker) -> Result:
+        """The last stage's model, unless an earlier one competes with it and wins."""
+        evaluation, results = self._test(trainer, checkpoints)
+        if not self.stage.entry:
+            return self._report(trainer, evaluation, results, self.folder, tracker)
+        stages = {stage.entry: stage for stage in self.stages if stage.entry}
+        entries = {name: read_json(self._folder_of(stages[name]).results) for name in list(stages)[:-1]}
+        entries[self.stage.entry] = results
+        winner = trainer.strategy.broadcast(self.job.method.winner(self.job.config, entries, self.model.monitor))
+        best = self._folder_of(stages[winner]).best
+        if winner != self.stage.entry:
+            split, self.model = self.model.spec.split, self.make.model(stages[winner].config, best)
+            self.model.spec = replace(self.model.spec, split=split)
+            Method.of(type(self.model)).finish_stage(self.model, self.data, self.folder.path)
+            evaluation = evaluate(trainer, self.model, self.data)
+            entries[winner] |= evaluation.results
+        if is_main_process():
+            with replacing(self.folder.best) as partial:
+                shutil.copyfile(best, partial)
+        compared = {name: value for entry, own in entries.items() for name, value in as_entry(entry, own).items()}
+        return self._report(
+            trainer, evaluation, entries[winner] | compared | {"delivered": winner}, self.folder, tracker
+        )
+
+    def _report(
+        self, trainer: Trainer, evaluation: Evaluation, results: Results, folder: RunFolder, tracker: Tracker
+    ) -> Result:
+        results = results | Method.of(type(self.model)).results(folder.path)
         results["seconds"] = round(time.monotonic() - self.started, 1)
         if is_main_process():
             evaluation.write_predictions(folder.predictions)
-            figures = write_page(folder.report, model, self.data, evaluation, results, folder.path)
+            figures = write_page(folder.report, self.model, self.data, evaluation, results, folder.path)
             tracker.summary(results)
             tracker.table("results", [results])
             tracker.figures(figures)
             tracker.files(filter(Path.exists, (folder.path / "architecture.json", folder.best)))
             write_json(folder.results, results)  # last, because it marks the run as finished
         trainer.strategy.barrier()
-        return Result(results, folder.path, model.eval())
+        return Result(results, folder.path, self.model.eval())
 
 
 def _load_weights(model: AutonetModule, path: Path) -> None:
@@ -196,7 +241,8 @@ def summarize(result: Result) -> list[str]:
     minutes, seconds = divmod(round(results["seconds"]), 60)
     return [
         *describe_scores(results),
-        f"size: {results['parameters']:,} parameters, {results['macs'] / 1e6:,.1f} million multiply-adds",
+        *describe_costs(results),
+        *Method.of(type(result.model)).summary(results),
         f"time: {minutes} min {seconds} s",
         f"files: {result.folder} (start with report.html)",
     ]

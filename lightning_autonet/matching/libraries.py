@@ -4,16 +4,17 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision import models
 
 from lightning_autonet.core.cost import evaluating
 from lightning_autonet.core.errors import InputError
+from lightning_autonet.core.layers import resized
 from lightning_autonet.core.preprocessing import Preprocessing, as_pair
 from lightning_autonet.core.spec import DataSpec, Normalize
 
 Size = tuple[int, int]
+torch.fx.wrap("resized")
 
 
 class LibraryBackbone(nn.Module):
@@ -47,13 +48,6 @@ class LibraryBackbone(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(resized(self.normalize(images), self.size))
-
-
-@torch.fx.wrap
-def resized(images: Tensor, size: Size) -> Tensor:
-    if images.shape[2:] == size:
-        return images
-    return F.interpolate(images, size, mode="bilinear", antialias=images.shape[2] > size[0])
 
 
 def _timm(name: str, pretrained: bool, size: Size | None) -> tuple[nn.Module, DataSpec]:

@@ -123,7 +123,7 @@ class MatchingNetwork(AutonetModule):
             raise InputError("Words cannot be jittered or turned. Leave out finetune_steps and four_turns.")
         backbone = backbone.self_contained() if isinstance(backbone, Backbone) else backbone
         self.save_hyperparameters(ignore=["backbone"])
-        keep_arguments(self, backbone=backbone)
+        keep_arguments(self, backbone=backbone.without_weights() if isinstance(backbone, Backbone) else backbone)
 
         object.__setattr__(self, "backbone", backbone)  # or else a user's module would be registered twice
         self.network_config = MatcherConfig(

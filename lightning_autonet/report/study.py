@@ -1,11 +1,11 @@
 """The outcome of a comparison: its table, plot and verdict."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from scipy import stats
 
 from lightning_autonet.core.drawing import literal, new_figure
@@ -15,6 +15,8 @@ from lightning_autonet.report.html import figure_uri, write_html
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+POWER, MOST_SEEDS = 0.8, 1000
 
 
 def _by_arm(trials: Sequence[Trial], name: str) -> dict[str, list[float]]:
@@ -59,18 +61,39 @@ def table(arms: list[dict[str, Any]], metric: str) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+def paired_leads(trials: Sequence[Trial], ours: str, other: str, metric: str) -> list[float]:
+    """For each seed, our score less the mean of the other arm's. A seed's runs share its search, so they count once."""
+
+    def score(arm: str, seed: int) -> float:
+        return fmean(trial.results[metric] for trial in trials if (trial.arm, trial.seed) == (arm, seed))
+
+    seeds = sorted(set.intersection(*({trial.seed for trial in trials if trial.arm == arm} for arm in (ours, other))))
+    return [score(ours, seed) - score(other, seed) for seed in seeds]
+
+
+def seeds_to_resolve(leads: Sequence[float]) -> int | None:
+    """With which a paired t-test would find a lead of this size four times in five; None if it is too many to say."""
+    effect = abs(fmean(leads)) / (stdev(leads) or 1e-12)
+    counts = np.arange(2, MOST_SEEDS + 1)
+    power = stats.nct.sf(stats.t.ppf(0.975, counts - 1), counts - 1, min(effect, 100) * np.sqrt(counts))
+    return int(counts[power >= POWER][0]) if (power >= POWER).any() else None
+
+
 def verdict(trials: Sequence[Trial], ours: str, other: str, metric: str, mode: str) -> str:
-    """A win needs Welch's 95% interval of the difference to exclude zero."""
-    scores = _by_arm(trials, metric)
-    first, second = scores[ours], scores[other]
-    lead = (fmean(first) - fmean(second)) * (1 if mode == "max" else -1)
+    """A win needs the 95% interval of the differences, paired by seed, to exclude zero."""
+    leads = [lead * (1 if mode == "max" else -1) for lead in paired_leads(trials, ours, other, metric)]
+    lead, margin = fmean(leads), interval95(leads)
     gap = f"{'ahead' if lead >= 0 else 'behind'} by {_shown(abs(lead), metric)}"
-    if min(len(first), len(second)) < 2:
+    if margin is None:
         return f"Against {other}, the search is {gap}, but one run cannot show whether that is chance. Use more seeds."
-    low, high = stats.ttest_ind(first, second, equal_var=False).confidence_interval()
-    margin = 0.0 if math.isnan(high - low) else float(high - low) / 2  # scores with no spread at all
-    outcome = "did not measurably beat" if abs(lead) <= margin else "beat" if lead > 0 else "lost to"
-    return f"The search {outcome} {other}: {gap} ± {_shown(margin, metric)}."
+    gap += f" ± {_shown(margin, metric)} over {len(leads)} seeds"
+    if abs(lead) > margin:
+        return f"The search {'beat' if lead > 0 else 'lost to'} {other}: {gap}."
+    seeds = seeds_to_resolve(leads)
+    needed = f"about {seeds:,}" if seeds else f"over {MOST_SEEDS:,}"
+    return (
+        f"The search did not measurably beat {other}: {gap}. A difference of that size takes {needed} seeds to resolve."
+    )
 
 
 def plot_study(trials: Sequence[Trial], metric: str) -> "Figure":

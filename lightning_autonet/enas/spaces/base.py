@@ -11,12 +11,14 @@ from torch import nn
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.spec import DataSpec
 from lightning_autonet.enas.decisions import Anchor, Choices, Decision, Step
+from lightning_autonet.enas.spaces.cost import Cost
 
 
 class SearchSpace(ABC):
     """A family of networks. In a subclass that is a frozen dataclass, retraining can change the fields."""
 
     text: ClassVar[bool] = False  # whether its networks are language models, not image classifiers
+    lr: ClassVar[float | None] = None  # the default learning rate, if its networks need their own
 
     @abstractmethod
     def steps(self) -> Sequence[Step]:
@@ -30,6 +32,22 @@ class SearchSpace(ABC):
     def network(self, spec: DataSpec, choices: Choices) -> nn.Module:
         """One child on its own, with fresh weights."""
 
+    def initialized(self, spec: DataSpec, choices: Choices | None) -> nn.Module:
+        """A child, or the shared network, with the weights that a new training starts from."""
+        return self.shared_network(spec) if choices is None else self.network(spec, choices)
+
+    def cost(self, spec: DataSpec, choices: Choices) -> Cost | None:
+        """A child's cost, if the space can tell it without building the child."""
+        return None
+
+    def whole(self) -> Choices | None:
+        """The child that contains all others, if there is one."""
+        return None
+
+    def input_side(self, choices: Choices | None = None) -> int | None:
+        """The side that a child, or the largest one, brings all images to, if it does."""
+        return None
+
     def decisions(self) -> list[Decision]:
         return [step for step in self.steps() if not isinstance(step, Anchor)]
 
@@ -37,7 +55,12 @@ class SearchSpace(ABC):
         """A child drawn uniformly."""
         return {decision.name: decision.draw(rng) for decision in self.decisions()}
 
-    def cheapest(self, cost: Callable[[Choices], int]) -> Choices:
+    def mutated(self, choices: Choices, rng: random.Random) -> Choices:
+        """The child with one choice changed, if it has any to make."""
+        changes = [{d.name: value} for d in self.decisions() for value in d.neighbours(choices[d.name])]
+        return choices | rng.choice(changes or [{}])
+
+    def cheapest(self, cost: Callable[[Choices], float]) -> Choices:
         """The child that costs least. Improving one decision at a time finds it if their costs add up."""
         best, before = self.random_choices(random.Random(0)), None
         while best != before:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from lightning_autonet.core.layers import ConvBN, conv, depthwise, stem
 from lightning_autonet.core.spec import DataSpec
+from lightning_autonet.enas.spaces.cost import Cost, Shape, halved, part_cost
 
 WORKING_SIDE = 32  # the paper's; the stem brings larger images down to about this
 MAX_LAYERS = 128
@@ -14,6 +15,13 @@ MAX_CHANNELS = 1024
 
 def image_stem(spec: DataSpec, channels: int) -> nn.Module:
     return stem(spec.in_channels, channels, spec.halvings_to(WORKING_SIDE))
+
+
+def stem_cost(spec: DataSpec, channels: int) -> tuple[Cost, Shape]:
+    """With the height and width of its output."""
+    halvings = spec.halvings_to(WORKING_SIDE)
+    cost = part_cost((spec.in_channels, *spec.image_size), stem, spec.in_channels, channels, halvings)
+    return cost, halved(spec.image_size, halvings)
 
 
 def separable(channels: int, kernel: int, stride: int = 1) -> nn.Sequential:
@@ -31,6 +39,8 @@ class FactorizedReduction(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = with_even_sides(x)
+        if not self.training:  # which is quicker once exported
+            return self.bn(torch.cat([self.even(x[:, :, ::2, ::2]), self.odd(x[:, :, 1::2, 1::2])], dim=1))
         # The diagonal of each 2×2 block. Slices would give gradients that are not channels-last, and on AVX2
         # torch's narrow channels-last 1×1 convolution corrupts memory at stride 2.
         blocks = x.permute(0, 2, 3, 1).unflatten(2, (-1, 2)).unflatten(1, (-1, 2))  # [N, H/2, 2, W/2, 2, C]

@@ -11,12 +11,14 @@ from lightning_autonet.core.layers import ConvBN, add_up, classifier, pool, relu
 from lightning_autonet.core.spec import DataSpec, Normalize
 from lightning_autonet.enas.decisions import Anchor, Choice, Choices, Skips, Step
 from lightning_autonet.enas.spaces.base import SearchSpace
+from lightning_autonet.enas.spaces.cost import Cost, halved, part_cost
 from lightning_autonet.enas.spaces.layers import (
     MAX_CHANNELS,
     MAX_LAYERS,
     FactorizedReduction,
     image_stem,
     separable,
+    stem_cost,
 )
 
 OPERATIONS = ("conv3", "separable3", "conv5", "separable5", "avg_pool", "max_pool")
@@ -58,7 +60,7 @@ class MacroSpace(SearchSpace):
         operations = {f"layer{i}.op": name for i, (name, _) in enumerate(chain)}
         return operations | {f"layer{i}.skips": skips for i, (_, skips) in enumerate(chain) if i}
 
-    def cheapest(self, cost: Callable[[Choices], int]) -> Choices:
+    def cheapest(self, cost: Callable[[Choices], float]) -> Choices:
         return self.choices_of([("avg_pool", ())] * self.layers)
 
     def shared_network(self, spec: DataSpec) -> nn.Module:
@@ -66,6 +68,28 @@ class MacroSpace(SearchSpace):
 
     def network(self, spec: DataSpec, choices: Choices) -> nn.Module:
         return MacroNetwork(self, spec, choices)
+
+    def reductions(self) -> tuple[int, int]:
+        """The layers after which the resolution halves."""
+        return self.layers // 3 - 1, 2 * (self.layers // 3) - 1
+
+    def cost(self, spec: DataSpec, choices: Choices) -> Cost:
+        """The parts of MacroNetwork and FixedLayer, added up."""
+        total, size = stem_cost(spec, self.channels)
+        parts, chain, channels = [total], self.chain(choices), self.channels
+        for index, (name, skips) in enumerate(chain):
+            name = name.replace("separable", "conv") if self.full_convolutions else name
+            parts.append(part_cost((channels, *size), operation, name, channels))
+            if index:
+                merged = (len(skips) + 1) * channels
+                parts.append(part_cost((merged, *size), relu_conv_bn, merged, channels))
+            if index in self.reductions():  # every earlier output has one, but it runs only if something reads it
+                read = {index + 1}.union(*(later_skips for _, later_skips in chain[index + 1 :]))
+                running = sum(j in read for j in range(index + 2))
+                reduction = part_cost((channels, *size), FactorizedReduction, channels, 2 * channels)
+                parts.append(reduction * [index + 2, *[running] * 4])
+                channels, size = 2 * channels, halved(size)
+        return sum(parts, part_cost((channels,), classifier, channels, spec.num_classes, False))
 
 
 def operation(name: str, channels: int) -> nn.Sequential:
@@ -122,7 +146,7 @@ class MacroNetwork(nn.Module):
                 name, skips = space.chain(choices)[index]
                 name = name.replace("separable", "conv") if space.full_convolutions else name
                 self.layers.append(FixedLayer(channels, not index, name, len(skips)))
-            if index + 1 in (space.layers // 3, 2 * (space.layers // 3)):
+            if index in space.reductions():
                 wider = channels if choices is None else 2 * channels
                 self.reductions.update({f"{index}_{j}": FactorizedReduction(channels, wider) for j in range(index + 2)})
                 channels = wider

@@ -12,12 +12,14 @@ from lightning_autonet.core.layers import ConvBN, classifier, conv, pool, relu_c
 from lightning_autonet.core.spec import DataSpec, Normalize
 from lightning_autonet.enas.decisions import Anchor, Choice, Choices, Link, Step
 from lightning_autonet.enas.spaces.base import SearchSpace
+from lightning_autonet.enas.spaces.cost import Cost, halved, part_cost
 from lightning_autonet.enas.spaces.layers import (
     MAX_CHANNELS,
     MAX_LAYERS,
     FactorizedReduction,
     image_stem,
     separable,
+    stem_cost,
 )
 
 OPERATIONS = ("separable3", "separable5", "avg_pool", "max_pool", "identity")
@@ -81,7 +83,7 @@ class MicroSpace(SearchSpace):
                     choices |= {f"{name}.{node}.{side}.input": source, f"{name}.{node}.{side}.op": operation}
         return choices
 
-    def cheapest(self, cost: Callable[[Choices], int]) -> Choices:
+    def cheapest(self, cost: Callable[[Choices], float]) -> Choices:
         """A chain of pools: no weights in the operations, and a single loose end."""
         chain: Cell = [((node - 2, "avg_pool"), (node - 1, "avg_pool")) for node in range(2, self.nodes + 2)]
         return self.choices_of(chain, chain)
@@ -91,6 +93,33 @@ class MicroSpace(SearchSpace):
 
     def network(self, spec: DataSpec, choices: Choices) -> nn.Module:
         return MicroNetwork(self, spec, choices)
+
+    def reductions(self) -> tuple[int, int]:
+        return self.layers // 3, 2 * (self.layers // 3) + 1
+
+    def cost(self, spec: DataSpec, choices: Choices) -> Cost:
+        """The parts of MicroNetwork and FixedCell, added up."""
+        total, size = stem_cost(spec, 3 * self.channels)
+        parts, cells = [total], [self.cell(choices, name) for name in CELLS]
+        channels, older, newer = self.channels, (3 * self.channels, *size), (3 * self.channels, *size)
+        for index in range(self.layers + 2):
+            reduces = index in self.reductions()
+            cell, channels = cells[reduces], channels * (2 if reduces else 1)
+            loose = loose_ends(cell)
+            inputs, nodes = (channels, *newer[1:]), (channels, *halved(newer[1:], reduces))
+            parts += [
+                part_cost(older, adapter, older[0], channels, index - 1 in self.reductions()),
+                part_cost(newer, adapter, newer[0], channels),
+                part_cost(inputs, relu_conv_bn, channels, channels),
+                *(part_cost(inputs, FactorizedReduction, channels, channels) for n in loose if reduces and n < 2),
+            ]
+            for source, name in (branch for branches in cell for branch in branches):
+                stride = 2 if reduces and source < 2 else 1
+                parts.append(part_cost(inputs if source < 2 else nodes, operation, name, channels, stride))
+            older, newer = newer, (len(loose) * channels, *nodes[1:])
+            if self.auxiliary and index == self.reductions()[1] + 1:  # it runs only in training
+                parts.append(part_cost(newer, AuxiliaryHead, newer[0], spec.num_classes) * [1, 0, 0, 0, 0])
+        return sum(parts, part_cost(newer[:1], classifier, newer[0], spec.num_classes, False))
 
 
 def loose_ends(cell: Cell) -> list[int]:
@@ -237,7 +266,7 @@ class MicroNetwork(nn.Module):
         self.space, self.is_shared = space, choices is None
         # The share of training done, with which drop path grows. As a number, each value would be compiled anew.
         self.register_buffer("progress", torch.tensor(1.0), persistent=False)
-        self.reductions = (space.layers // 3, 2 * (space.layers // 3) + 1)
+        self.reductions = space.reductions()
         self.normalize = Normalize(spec)
         self.stem = image_stem(spec, 3 * space.channels)
         self.cells = nn.ModuleList()

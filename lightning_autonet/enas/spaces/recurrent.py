@@ -1,18 +1,24 @@
 """The recurrent space: the cell of a word-level language model."""
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_autonet.core.cost import count_macs, count_parameters
 from lightning_autonet.core.errors import require_at_least, require_between
 from lightning_autonet.core.layers import add_up
+from lightning_autonet.core.seeding import seeded
 from lightning_autonet.core.spec import DataSpec
 from lightning_autonet.enas.decisions import Anchor, Choice, Choices, Link, Step
 from lightning_autonet.enas.spaces.base import SearchSpace
+from lightning_autonet.enas.spaces.cost import Cost
 from lightning_autonet.enas.spaces.window import WindowProduct
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -69,6 +75,10 @@ class RecurrentSpace(SearchSpace):
             ]
         return steps
 
+    def cost(self, spec: DataSpec, choices: Choices) -> Cost:
+        """Every cell has the same matrices."""
+        return _cost(self, spec)
+
     def cell(self, choices: Choices) -> Cell:
         return [(choices[f"node{i}.input"] if i else -1, choices[f"node{i}.op"]) for i in range(self.nodes)]
 
@@ -84,6 +94,13 @@ class RecurrentSpace(SearchSpace):
 
     def network(self, spec: DataSpec, choices: Choices) -> nn.Module:
         return LanguageModel(self, spec, HighwayCell(self, choices))
+
+
+@lru_cache(maxsize=16)
+def _cost(space: RecurrentSpace, spec: DataSpec) -> Cost:
+    with seeded("cost"):
+        network = space.network(spec, space.random_choices(random.Random(0)))
+    return np.array([count_parameters(network), count_macs(network, spec.example()), 0, 0, 0])
 
 
 def leaves(cell: Cell) -> list[int]:

@@ -1,0 +1,52 @@
+"""How long a network takes for one image once it is exported: in onnxruntime, on one thread of this machine."""
+
+import copy
+import io
+import time
+import warnings
+from importlib.util import find_spec
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_autonet.core.errors import needing_extra
+
+SECONDS = 0.25
+LEAST_RUNS = 8
+QUANTILE = 0.05  # other programs can only slow a run down, so the slower runs say little about the network
+
+
+def can_measure_latency() -> bool:
+    return all(map(find_spec, ("onnx", "onnxruntime")))
+
+
+def require_onnxruntime() -> None:
+    with needing_extra("onnx"):
+        import onnx  # noqa: F401
+        import onnxruntime  # noqa: F401
+
+
+def measure_latency(network: nn.Module, example: Tensor) -> float:
+    """Milliseconds for ``example``, a batch of one."""
+    require_onnxruntime()
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    example = torch.rand(example.shape, generator=torch.Generator())
+    session = onnxruntime.InferenceSession(_exported(network, example), options, ["CPUExecutionProvider"])
+    inputs, times = {session.get_inputs()[0].name: example.numpy()}, [time.perf_counter()]
+    while len(times) <= LEAST_RUNS or times[-1] - times[0] < SECONDS:
+        session.run(None, inputs)
+        times.append(time.perf_counter())
+    return 1000 * float(np.quantile(np.diff(times), QUANTILE))
+
+
+def _exported(network: nn.Module, example: Tensor) -> bytes:
+    """By tracing, which is ten times as quick as the exporter behind ``export`` and gives onnxruntime the same work."""
+    network = copy.deepcopy(network).to("cpu", torch.float32, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    file = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        torch.onnx.export(network.eval(), (example,), file, dynamo=False, opset_version=18)  # type: ignore[arg-type]
+    return file.getvalue()
