@@ -1,4 +1,8 @@
-"""Each figure in the tables of results is the one that its benchmark recorded for that place."""
+"""Each measured figure in the README and the docs is the one that its benchmark recorded for that place.
+
+A new table in docs/results.md goes into TABLES, and a figure in running text into SENTENCES, as
+``recorded(NAME, FIELD, ...)`` for a row of any file in benchmarks/results. A README headline names its own record.
+"""
 
 import json
 import re
@@ -8,27 +12,20 @@ import pytest
 from lightning_autonet.experiments.presets import preset_files
 from tests.helpers import ROOT
 
-RECORDED = {
-    row["name"]: row for file in ROOT.glob("benchmarks/results/*.json") for row in json.loads(file.read_text())["rows"]
-}
-FIGURE = r"(?<![\w.])\d[\d,]*(?:\.\d+)?(?: million)?"
+ROWS = [row for file in ROOT.glob("benchmarks/results/*.json") for row in json.loads(file.read_bytes())["rows"]]
+RECORDS = {row["name"]: row for row in ROWS}
+FIGURE = r"(?<![\w.])\d(?:,?\d)*(?:\.\d+)?(?: million)?"
 OMNIGLOT = ("5way1shot", "5way5shot", "20way1shot", "20way5shot")
 TREEBANK = ("5way1shot", "5way2shot", "5way3shot")
 
 
 def recorded(name, *fields):
-    """A field with % before it is shown as a percentage. A dot leads into a dictionary or a list."""
-    values = []
-    for field in fields:
-        value = RECORDED[name]
-        for key in field.lstrip("%").split("."):
-            value = value[int(key) if isinstance(value, list) else key]
-        values.append(100 * value if field.startswith("%") else value)
-    return values
+    """A field with % before it is a percentage. A dot leads into a dictionary, a list, or the figures of a text."""
+    return [(name, field) for field in fields]
 
 
 def across(name, settings, *fields):
-    return [value for setting in settings for value in recorded(f"{name}-{setting}", *fields)]
+    return [source for setting in settings for source in recorded(f"{name}-{setting}", *fields)]
 
 
 def arm(name, against):
@@ -47,13 +44,13 @@ def tiny_imagenet(name, *fields):
 
 def speed(name):
     seconds = [f"{side}{part}" for side in ("ours", "baseline") for part in ("", "_range.0", "_range.1")]
-    values = recorded(name, *seconds, "ratio", "floor", "ours_peak_mb", "baseline_peak_mb")
-    return [value for value in values if value is not None]
+    floor = ["floor"] if RECORDS[name]["floor"] else []
+    return recorded(name, *seconds, "ratio", *floor, "ours_peak_mb", "baseline_peak_mb")
 
 
 CONTROLLER = ("ours", "ours_ci95", "seeds_that_found_the_best")
 GENERATORS = ("WattsStrogatz(k=4, p=0.75)", "ErdosRenyi(p=0.2)", "BarabasiAlbert(m=5)")
-TABLES = {  # by how their heads begin: each row's first cell, and its figures in order
+TABLES = {  # of docs/results.md, by how their heads begin: each row's first cell, and its figures in order
     "After 400 queries": {
         "Our default controller": recorded("controller", *CONTROLLER),
         "The same without its biases": recorded("controller-no-bias", *CONTROLLER),
@@ -91,56 +88,94 @@ TABLES = {  # by how their heads begin: each row's first cell, and its figures i
         "Conv-4 with full-context embeddings": tiny_imagenet("conv4-full-context"),
         "Frozen pretrained ResNet-18": tiny_imagenet("pretrained"),
     },
-    "Row": {f"`{name}`": speed(name) for name, row in RECORDED.items() if "floor" in row},
+    "Row": {f"`{name}`": speed(name) for name, row in RECORDS.items() if "floor" in row},
+}
+WITHOUT_RESULTS = ("In `DIR`",)  # the heads of other tables there
+HEADLINES = {}  # by record, the README's rows whose figures are not simply its `ours` and `baseline`
+SENTENCES = {  # wherever they stand in the README or the docs, with {} for each figure
+    "the micro search is {}× as fast as NNI's": recorded("enas-micro-search", "ratio"),
+    "Matching Networks train {}× and evaluate {}× as fast": across("matching", ("train", "eval"), "ratio"),
+    "are {}× to {}× as fast as our own plain versions": across("enas", ("recurrent-search", "macro-search"), "ratio"),
+    "random architectures by {} ± {}": recorded("enas-against-random", "verdict.0", "verdict.1"),
+    "the uniform search by {} ± {}": recorded("enas-against-uniform-search", "verdict.0", "verdict.1"),
+    "retrained scores is {} over {}": recorded(
+        "enas-against-random", "study.search/kendall_tau/enas", "study.search/kendall_tau_architectures"
+    ),
 }
 
 
+def value_of(name, field):
+    value = RECORDS[name]
+    for key in field.lstrip("%").split("."):
+        value = list(map(float, re.findall(FIGURE, value))) if isinstance(value, str) else value
+        value = value[int(key) if isinstance(value, list) else key]
+    return 100 * value if field.startswith("%") else value
+
+
+def shown_like(figure, value):
+    """``value`` at as many decimals as the figure has."""
+    decimals, unit = len(figure.removesuffix(" million").partition(".")[2]), " million" * figure.endswith("million")
+    return f"{value / (1e6 if unit else 1):{',' * (',' in figure)}.{decimals}f}{unit}"
+
+
+def figures_in(cells):
+    return re.findall(FIGURE, re.sub(r"`.+?`|(NNI|easyfsl|learn2learn) [\d.]+", "", " | ".join(cells)))
+
+
+def assert_recorded(figures, sources):
+    assert len(figures) == len(sources), f"the figures {figures} do not pair off with {sources}"
+    assert figures == [shown_like(figure, value_of(*source)) for figure, source in zip(figures, sources, strict=True)]
+
+
 def table_rows(text):
-    """The first cell of each row's head, and the row's cells."""
-    tables = re.findall(r"^\| (.+?) \|.*\n\|-.*\n((?:\|.*\n)+)", text, re.MULTILINE)
+    """Each row's cells, with the head of its table."""
+    tables = re.findall(r"^\| (.+)\n\|[ :]*-.*\n((?:\|.*\n)+)", text, re.MULTILINE)
     return [(head, [c.strip() for c in row.split("|")[1:-1]]) for head, body in tables for row in body.splitlines()]
 
 
-def says(figure, value):
-    """Whether ``value`` rounds to the figure, at as many decimals as that has."""
-    digits = figure.replace(",", "").removesuffix(" million")
-    return digits == f"{value / (1e6 if 'million' in figure else 1):.{len(digits.partition('.')[2])}f}"
+PAGES = {page.name: page.read_text(encoding="utf-8") for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+RESULTS = [(head, cells) for head, cells in table_rows(PAGES["results.md"]) if not head.startswith(WITHOUT_RESULTS)]
+README = [cells for head, cells in table_rows(PAGES["README.md"]) if head.endswith("| Recorded as |")]
 
 
-def assert_says(text, values):
-    figures = re.findall(FIGURE, re.sub(r"`.+?`|(NNI|easyfsl|learn2learn) [\d.]+", "", text))
-    assert [(figure, value) for figure, value in zip(figures, values, strict=True) if not says(figure, value)] == []
-
-
-RESULTS = (ROOT / "docs/results.md").read_text(encoding="utf-8")
-README = (ROOT / "README.md").read_text(encoding="utf-8")
-
-
-@pytest.mark.parametrize(("head", "cells"), table_rows(RESULTS.partition("\n## ENAS\n")[2]))
+@pytest.mark.parametrize(("head", "cells"), RESULTS, ids=[cells[0] for _, cells in RESULTS])
 def test_each_figure_of_a_table_is_its_own_record(head, cells):
-    [rows] = [rows for start, rows in TABLES.items() if head.startswith(start)]
-    assert_says(" | ".join(cells[1:]), rows[cells[0]])
+    rows = TABLES.get(max(filter(head.startswith, TABLES), key=len, default=None), {})
+    assert cells[0] in rows, f"TABLES does not say where the row {cells[0]!r} under {head!r} was recorded"
+    assert_recorded(figures_in(cells[1:]), rows[cells[0]])
 
 
-@pytest.mark.parametrize(("head", "cells"), table_rows(README.partition("\n## Results\n")[2].partition("\n## ")[0]))
-def test_each_headline_names_its_preset_and_says_what_its_record_does(head, cells):
-    _, ours, beside, preset, name = (cell.strip("`") for cell in cells)
-    assert preset in preset_files()
-    for cell, field in ((ours, "ours"), (beside, "baseline")):
-        figure, percent = re.search(f"({FIGURE})(%?)", cell).groups()
-        assert says(figure, *recorded(name, percent + field))
+@pytest.mark.parametrize("cells", README, ids=lambda cells: cells[-1])
+def test_each_headline_names_its_preset_and_says_what_its_record_does(cells):
+    _, ours, beside, preset, name = cells
+    assert preset.strip("`") in preset_files()
+    fields = ["%" * ("%" in cell) + field for cell, field in ((ours, "ours"), (beside, "baseline"))]
+    assert_recorded(figures_in([ours, beside]), HEADLINES.get(name.strip("`")) or recorded(name.strip("`"), *fields))
 
 
-def test_the_verdicts_in_the_text_are_the_studys():
-    text = " ".join(RESULTS.split())
-    for against, words in (("random", "random architectures"), ("uniform-search", "the uniform search")):
-        lead = map(float, re.findall(FIGURE, RECORDED[f"enas-against-{against}"]["verdict"]))
-        assert_says(re.search(rf"{words} by (\S+ ± \S+)", text)[1], lead)
-    tau = recorded("enas-against-random", "study.search/kendall_tau/enas", "study.search/kendall_tau_architectures")
-    assert_says(re.search(r"retrained scores is (\S+ over \d+)", text)[1], tau)
+@pytest.mark.parametrize("sentence", SENTENCES)
+def test_each_figure_of_a_sentence_is_its_own_record(sentence):
+    pattern = f"({FIGURE})".join(map(re.escape, sentence.split("{}")))
+    matches = list(re.finditer(pattern, " ".join(" ".join(PAGES.values()).replace("**", "").split())))
+    assert matches, "no page has this sentence"
+    for match in matches:
+        assert_recorded(list(match.groups()), SENTENCES[sentence])
 
 
-@pytest.mark.parametrize("row", ["81.9 ± 0.7 | 340,950 | 10.1 million", "82.8 ± 0.7 | 273,590 | 10.9 million"])
-def test_a_figure_from_a_neighbouring_record_is_caught(row):
-    with pytest.raises(AssertionError):
-        assert_says(row, cifar10("our_run"))
+def test_every_table_is_found_and_no_two_records_have_one_name():
+    assert README
+    assert [start for start in TABLES if not any(head.startswith(start) for head, _ in RESULTS)] == []
+    assert len(RECORDS) == len(ROWS)
+
+
+def test_of_the_values_around_a_record_only_its_own_passes():
+    def passes(figure):
+        try:
+            assert_recorded([figure], source)
+        except AssertionError:
+            return False
+        return True
+
+    source = recorded("enas-micro-search", "ratio")
+    figures = [f"{tenths / 10:.1f}" for tenths in range(100)]
+    assert list(filter(passes, figures)) == [f"{RECORDS['enas-micro-search']['ratio']:.1f}"]
