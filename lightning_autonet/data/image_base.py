@@ -58,7 +58,7 @@ class ImageDataModuleBase(BatchedDataModule):
         self._said: set[str] = set()
 
     def has_wanted_size(self) -> bool:
-        return within(self._sizes[0], self.input_side) == self._sizes[1]
+        return not self._sizes or within(self._sizes[0], self.input_side) == self._sizes[1]
 
     def _say(self, *lines: str) -> None:
         """The stages of a job may read the data again, at another size."""

@@ -82,7 +82,7 @@ def test_the_report_stands_alone_and_keeps_class_names_as_text():
     assert "&lt;img src=x" in page
     figures = re.findall(r'<img src="data:image/svg[^"]+" alt="(\w+)"', page)
     assert figures == ["Calibration", "Architecture", "Controller", "Candidates", "Training"]
-    assert "only ranks candidates" in page
+    assert "only rank candidates" in page
     assert not re.findall(r'<img (?!src="data:)|<script|<link|href=|url\(|" onload', page)
 
 
