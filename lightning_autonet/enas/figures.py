@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING
 
 from lightning_autonet.core.drawing import literal, new_figure
-from lightning_autonet.enas.records import Row, cost_name, front_of
+from lightning_autonet.enas.records import Row, cost_name, front_of, size_name
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MILLIONS = "million multiply-adds"
+COSTS = {"parameters": ("parameters", 1), "macs": ("million multiply-adds", 1e6), "latency_ms": ("latency (ms)", 1)}
 
 
 def plot_controller(history: list[dict[str, float]]) -> "Figure":
@@ -31,14 +31,16 @@ def plot_controller(history: list[dict[str, float]]) -> "Figure":
 def plot_candidates(candidates: list[Row], metric: str) -> "Figure":
     figure = new_figure(9, 3)
     screening, race = figure.subplots(1, 2)
-    screening.scatter([c["macs"] / 1e6 for c in candidates], [c["first_score"] for c in candidates], s=14, color="grey")
-    screening.set(title="all candidates, on a few batches", xlabel=MILLIONS, ylabel=f"{metric}, shared weights")
+    size = size_name(candidates)
+    label, unit = COSTS[size]
+    screening.scatter([c[size] / unit for c in candidates], [c["first_score"] for c in candidates], s=14, color="grey")
+    screening.set(title="all candidates, on a few batches", xlabel=label, ylabel=f"{metric}, shared weights")
 
     finalists = [candidate for candidate in candidates if candidate["final_score"] is not None]
     cost = cost_name(finalists)
 
     def points(rows: list[Row]) -> tuple[list[float], list[float]]:
-        return [row[cost] / (1e6 if cost == "macs" else 1) for row in rows], [row["final_score"] for row in rows]
+        return [row[cost] / COSTS[cost][1] for row in rows], [row["final_score"] for row in rows]
 
     race.step(*points(front_of(finalists, metric)), where="post", color="#bbbbbb", zorder=0, label="front")
     race.scatter(*points(finalists))
@@ -46,7 +48,7 @@ def plot_candidates(candidates: list[Row], metric: str) -> "Figure":
     for place, point in enumerate(zip(*points(finalists), strict=True), 1):
         race.annotate(str(place), point, (5, 3), textcoords="offset points", fontsize=8)
     race.set(title="finalists, on all validation data", ylabel=f"{metric}, before retraining")
-    race.set(xlabel=MILLIONS if cost == "macs" else "latency (ms)")
+    race.set(xlabel=COSTS[cost][0])
     race.margins(0.12)
     race.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
     return figure

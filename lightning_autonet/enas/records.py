@@ -56,8 +56,12 @@ def save_search(search: ENASSearch, folder: Path) -> None:
     search.architecture_of(finalists[0].choices).save(folder / ARCHITECTURE)
 
 
+def size_name(candidates: list[Row]) -> str:
+    return "macs" if "macs" in candidates[0] else "parameters"  # all that the ranking of 0.1.0 has
+
+
 def cost_name(finalists: list[Row]) -> str:
-    return "macs" if finalists[0].get("latency_ms") is None else "latency_ms"
+    return size_name(finalists) if finalists[0].get("latency_ms") is None else "latency_ms"
 
 
 def front_of(finalists: list[Row], metric: str) -> list[Row]:
