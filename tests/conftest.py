@@ -30,6 +30,13 @@ def isolated(tmp_path, monkeypatch):
     os.environ.update(before)
 
 
+@pytest.fixture
+def quick_reports(monkeypatch):
+    """For tests that look at neither: rendering a report's plots and timing its model take half of a brief run."""
+    monkeypatch.setattr("lightning_autonet.report.html.as_svg", lambda figure: "<svg/>")
+    monkeypatch.setattr("lightning_autonet.core.latency.SECONDS", 0)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if "AUTONET_TEST_DATA" not in os.environ:

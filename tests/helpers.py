@@ -114,6 +114,11 @@ def results_of(folder):
     return json.loads((folder / "results.json").read_text())
 
 
+def untimed(results):
+    """The results that do not depend on the clock."""
+    return {name: value for name, value in results.items() if name.rpartition("/")[2] not in ("seconds", "latency_ms")}
+
+
 COMMAND = [sys.executable, "-m", "lightning_autonet"]
 SMALL_RANDWIRE = "--config randwire/digits --model.channels 4 --model.nodes 5 --trainer.check_val_every_n_epoch 1"
 SMALL_ENAS = "--config enas/digits --model.space.layers 1 --model.space.nodes 1"

@@ -17,6 +17,8 @@ from PIL import Image
 import lightning_autonet as autonet
 from tests.helpers import BRIEF, BRIEF_ENAS, COMMAND, ROOT, cli, trainer, write_classes, write_text
 
+pytestmark = pytest.mark.usefixtures("quick_reports")
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 INSTALLING = ("make ", "pip ", "python3 -m venv ")
 

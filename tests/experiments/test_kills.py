@@ -21,9 +21,12 @@ from tests.helpers import (
     assert_same_state,
     cli,
     results_of,
+    untimed,
     weights,
     write_text,
 )
+
+pytestmark = pytest.mark.usefixtures("quick_reports")
 
 LONGER = "--trainer.max_epochs 2 --trainer.limit_train_batches 5 --trainer.callbacks tests.experiments.test_kills.Kill"
 RETRAINING = LONGER.replace("--trainer", "--retrain.trainer")
@@ -109,7 +112,7 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(job, devices, poi
     finish(command)
     for checkpoint in unbroken.rglob("*.ckpt"):
         assert_same_state(weights(killed / checkpoint.relative_to(unbroken)), weights(checkpoint))
-    assert results_of(killed) | {"seconds": 0} == results_of(unbroken) | {"seconds": 0}
+    assert untimed(results_of(killed)) == untimed(results_of(unbroken))
 
 
 def test_sigterm_saves_a_checkpoint_that_continues_exactly():

@@ -28,8 +28,11 @@ from tests.helpers import (
     assert_same_state,
     cli,
     results_of,
+    untimed,
     weights,
 )
+
+pytestmark = pytest.mark.usefixtures("quick_reports")
 
 
 def in_python(line):
@@ -50,7 +53,8 @@ SMALL, OVERRIDES = in_python(f"{SMALL_RANDWIRE} {BRIEF}")
 def test_run_gives_the_results_of_the_command(line):
     folder, result = cli(f"run {line} --seed_everything 3"), autonet.run(*in_python(f"{line} --seed_everything 3"))
     assert result.folder != folder
-    assert result.results == results_of(result.folder) == results_of(folder) | {"seconds": result.results["seconds"]}
+    assert result.results == results_of(result.folder)
+    assert untimed(result.results) == untimed(results_of(folder))
     for name in ("config.yaml", "predictions.csv", "metrics.csv"):
         assert (result.folder / name).read_text() == (folder / name).read_text()
     for model in (result.model, autonet.load(folder), autonet.load(folder / "checkpoints/best.ckpt")):

@@ -74,7 +74,7 @@ def test_a_default_run_prints_its_summary_and_no_warning():
     assert "Epoch" in done.stdout + done.stderr
     topics = [line.split(":")[0] for line in done.stdout.splitlines()]
     assert topics.index("device") < topics.index("Epoch 1/1") < topics.index("test/accuracy")
-    assert topics[-3:] == ["size", "time", "files"]
+    assert topics[-4:] == ["size", "latency", "time", "files"]
 
 
 def test_an_enas_run_fills_its_folder_and_other_commands_read_it(capsys):
@@ -83,6 +83,7 @@ def test_an_enas_run_fills_its_folder_and_other_commands_read_it(capsys):
         *("config.yaml", "metrics.csv", "results.json", "report.html", "architecture.json"),
         *("split.csv", "predictions.csv"),
         *("checkpoints/last.ckpt", "checkpoints/best.ckpt", "search/metrics.csv", "search/ranking.json"),
+        *("front.csv", "search/finalists/1.json"),
         *("search/checkpoints/last.ckpt", "search/checkpoints/best.ckpt"),
     }
     results = results_of(folder)

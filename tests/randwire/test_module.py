@@ -9,6 +9,8 @@ import lightning_autonet as autonet
 from lightning_autonet import ErdosRenyi, ImageDataModule, RandWire, RandWireGenerator
 from tests.helpers import BRIEF, SMALL_RANDWIRE, cli, patterns, results_of, trainer, write_classes
 
+pytestmark = pytest.mark.usefixtures("quick_reports")
+
 
 def graphs(network):
     return [stage.graph for stage in network.stages]
