@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 from lightning_autonet.cli import serving, tools
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.experiments.compare import Study, compare_job
-from lightning_autonet.experiments.config_files import check_depth, with_configs_resolved
+from lightning_autonet.experiments.config_files import check_depth, with_configs_checked, with_configs_resolved
 from lightning_autonet.experiments.factory import cause_of
 from lightning_autonet.experiments.job import Job
 from lightning_autonet.experiments.options import Parser, UsageError, add_job_arguments, add_wandb_argument
@@ -78,10 +78,7 @@ class AutonetCLI(LightningCLI):
     def __init__(self, arguments: list[str]) -> None:
         self.arguments = arguments
         first, *rest = arguments
-        if first in JOB_COMMANDS:
-            arguments = [first, *with_configs_resolved(rest)]
-        elif first not in PLAIN_COMMANDS:
-            arguments = with_configs_resolved(arguments)
+        arguments = [first, *with_configs_resolved(rest)] if first in JOB_COMMANDS else with_configs_checked(arguments)
         self.parsers: dict[str, Any] = {}
         self.option_names: dict[str, set[str]] = {}
         about = {"prog": "lightning-autonet", "description": "ENAS, RandWire and Matching Networks."}

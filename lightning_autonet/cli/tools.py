@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, redirect_stdout
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import TypeVar
 from lightning import LightningDataModule
 from tqdm import tqdm
 
-from lightning_autonet.core.console import printable
+from lightning_autonet.core.console import say
 from lightning_autonet.core.drawing import FORMATS, save_figure
 from lightning_autonet.core.errors import InputError, require_at_least, require_between
 from lightning_autonet.core.files import is_stream, output_path, read_text, write_records
@@ -71,9 +72,10 @@ def derive(
     require_between(1, MAX_CANDIDATES, candidates=candidates, finalists=finalists)
     path = output_path(output, _inputs(job))
     ranking = None if is_stream(path) else output_path(path.with_suffix(".ranking.json"), _inputs(job))
-    search, data = _ready(job, ckpt_path, ENASSearch)
-    search.candidates, search.finalists = candidates or search.candidates, finalists or search.finalists
-    architecture = search.derive(data.val_dataloader(), job.config["seed_everything"], data.train_dataloader())
+    with _printing_clear_of(path):
+        search, data = _ready(job, ckpt_path, ENASSearch)
+        search.candidates, search.finalists = candidates or search.candidates, finalists or search.finalists
+        architecture = search.derive(data.val_dataloader(), job.config["seed_everything"], data.train_dataloader())
     architecture.save(path)
     if ranking:
         save_ranking(search, ranking)
@@ -96,7 +98,8 @@ def damage(job: Job, ckpt_path: str, output: str = "damage.csv", max_batches: in
         table, plot = output_path(table.with_suffix(".csv"), _inputs(job)), table
     elif not is_stream(table):
         plot = output_path(table.with_suffix(".svg"), _inputs(job))
-    model, data = _ready(job, ckpt_path, RandWire)
+    with _printing_clear_of(table):
+        model, data = _ready(job, ckpt_path, RandWire)
     if not (validation := data.val_dataloader()):
         raise InputError("The damage study needs validation data. Set the data's val_fraction above 0.")
     batches = tqdm(
@@ -114,12 +117,16 @@ def damage(job: Job, ckpt_path: str, output: str = "damage.csv", max_batches: in
 
 
 def _announce(lines: list[str], *outputs: Path | None) -> list[Path]:
-    """Print the lines and the outputs' names, clear of any output that is a pipe. It returns the ordinary files."""
+    """Print the lines and the outputs' names. It returns the ordinary files."""
     written = [path for path in outputs if path]
-    files = [path for path in written if not is_stream(path)]
-    text = "\n".join([*lines, f"Wrote {' and '.join(map(str, written))}"])
-    print(printable(text), file=sys.stdout if files == written else sys.stderr)
-    return files
+    with _printing_clear_of(*written):
+        say(*lines, f"Wrote {' and '.join(map(str, written))}")
+    return [path for path in written if not is_stream(path)]
+
+
+def _printing_clear_of(*outputs: Path) -> AbstractContextManager[object]:
+    """An output that is a pipe may be standard output itself."""
+    return redirect_stdout(sys.stderr if any(map(is_stream, outputs)) else sys.stdout)
 
 
 def _inputs(job: Job) -> Iterator[str | Path | None]:

@@ -4,10 +4,12 @@ import json
 import pydoc
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.files import MAX_DEPTH, parse_yaml, read_text
@@ -20,6 +22,7 @@ _IMPORTABLE = re.compile(r"[^\W\d]\w*(\.\w+)+")
 # The values of these may look importable, as book.txt does.
 _TEXT = ("root", "labels", "default_root_dir", "architecture", "init_from", "class_names", "group_by")
 _SECTIONS = ("model", "data", "trainer", "study", "init_args")
+_NESTED_SECTIONS = ("space", "controller", "wiring", "backbone", "augment")  # left blank, they would erase a preset's
 
 
 def check_depth(arguments: Sequence[str]) -> None:
@@ -32,19 +35,24 @@ def check_depth(arguments: Sequence[str]) -> None:
             parse_yaml(value, option)
 
 
-def with_configs_resolved(arguments: Sequence[str]) -> list[str]:
-    """Presets become their files. A checkpoint given without any --config brings that of its run."""
-    resolved: list[str] = []
+def with_configs_checked(arguments: Sequence[str]) -> list[str]:
+    """Presets become their files, and a file that the parser would misread becomes its content."""
+    checked: list[str] = []
     for argument in arguments:
-        resolved += argument.split("=", 1) if argument.startswith(("--config=", "--ckpt_path=")) else [argument]
-    configs = [place + 1 for place, argument in enumerate(resolved[:-1]) if argument in ("--config", "-c")]
-    for place in configs:
-        resolved[place] = _checked(resolved[place])
-    if not configs and (checkpoint := _last_value("ckpt_path", resolved)):
-        root = _last_value("data.root", resolved) or _last_value("data.init_args.root", resolved)
-        if (config := config_beside(Path(checkpoint).expanduser(), root)) is not None:
-            return ["--config", _inline(config), *resolved]
-    return resolved
+        checked += argument.split("=", 1) if argument.startswith("--config=") else [argument]
+    for place, option in enumerate(checked[:-1]):
+        if option in ("--config", "-c"):
+            checked[place : place + 2] = "--config", _checked(checked[place + 1], _new_root(arguments))
+    return checked
+
+
+def with_configs_resolved(arguments: Sequence[str]) -> list[str]:
+    """The same, and a checkpoint given without any --config brings that of its run."""
+    checked, checkpoint = with_configs_checked(arguments), _last_value("ckpt_path", arguments)
+    if "--config" in checked or not checkpoint:
+        return checked
+    config = config_beside(Path(checkpoint).expanduser(), _new_root(arguments))
+    return checked if config is None else ["--config", _inline(config), *checked]
 
 
 def config_beside(checkpoint: Path, new_root: str | None = None) -> Config | None:
@@ -66,10 +74,14 @@ def _last_value(option: str, arguments: Sequence[str]) -> str | None:
     return next(reversed(values_of(option, arguments)), None)
 
 
-def _checked(name: str) -> str:
+def _new_root(arguments: Sequence[str]) -> str | None:
+    return _last_value("data.root", arguments) or _last_value("data.init_args.root", arguments)
+
+
+def _checked(name: str, new_root: str | None) -> str:
     """What to give the parser: a file's path, or its content."""
     if name.lstrip().startswith("{"):  # the configuration itself, which LightningCLI also takes
-        _check_sections(parse_yaml(name, "--config"), "--config")
+        _parse(name, "--config")
         return name
     path = Path(name).expanduser()
     if not path.exists() or path.is_dir():
@@ -80,8 +92,9 @@ def _checked(name: str) -> str:
             )
         path = preset_files()[preset]
     text = read_text(path)
-    config = parse_yaml(text, path)
-    _check_sections(config, path)
+    config = _parse(text, path)
+    if (run := RunFolder.around(path.parent)) and path == run.config:
+        return _inline(with_data_found(config, run.path, new_root))
     # The parser would read the file in the locale's encoding, and could not read a pipe again.
     return str(path) if path.is_file() and path.read_bytes() == text.encode("ascii", "replace") else _inline(config)
 
@@ -90,7 +103,8 @@ def _inline(config: Config) -> str:
     return json.dumps(config, ensure_ascii=False, default=str)
 
 
-def _check_sections(config: Any, name: object) -> None:
+def _parse(text: str, name: object) -> Config:
+    config = parse_yaml(text, name)
     if not isinstance(config, dict) or not config:
         raise InputError(f"{name} holds no settings. It should have sections such as model:, data: and trainer:.")
     if isinstance(config.get("model"), dict) and isinstance(model := config["model"].get("class_path"), str):
@@ -99,12 +113,23 @@ def _check_sections(config: Any, name: object) -> None:
         except pydoc.ErrorDuringImport as error:
             raise InputError(f"Cannot import {model}: {error.value}. Correct that file.") from error
     sections = {*_SECTIONS, *(section for method in Method.registered.values() for section in method.sections)}
-    level = [("", config)]
-    while level:
-        entries = [(f"{above}{key}", key, value) for above, part in level for key, value in part.items()]
-        if empty := [whole for whole, key, value in entries if value is None and key in sections]:
-            raise InputError(f"The section {empty[0]} in {name} is empty. Indent its settings under it, or remove it.")
-        level = [(f"{whole}.", value) for whole, _, value in entries if isinstance(value, dict)]
+    # An argument of the user's own class may have a section's name, and be null.
+    empty = [keys for keys in _places_of(None, config) if keys[-1] in sections and "init_args" not in keys[:-1]]
+    blank = _places_of("", yaml.load(text, yaml.BaseLoader))  # which tells a blank from null
+    empty += [keys for keys in blank if keys[-1] in (*sections, *_NESTED_SECTIONS)]
+    if empty:
+        section = ".".join(map(str, empty[0]))
+        raise InputError(f"The section {section} in {name} is empty. Indent its settings under it, or remove it.")
+    return config
+
+
+def _places_of(wanted: object, config: Config) -> Iterator[tuple[str, ...]]:
+    """The keys that lead to each such value."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from ((key, *keys) for keys in _places_of(wanted, value))
+        elif value == wanted:
+            yield (key,)
 
 
 def _require_only_our_classes(config: Any, path: Path) -> None:

@@ -1,8 +1,10 @@
 """The objects that a plain configuration describes."""
 
+import inspect
 import json
 import pydoc
 from collections.abc import Callable, Sequence
+from dataclasses import is_dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -84,7 +86,11 @@ def method_of(config: Config) -> Method:
 
 def _arguments(cls: type, described: Config) -> dict[str, Any]:
     """A constructor's arguments, with the objects among them made."""
-    given = _instantiated(_parser_of_class(cls), {"arguments": described.get("init_args", {})}, "arguments")
+    plain = described.get("init_args", {})
+    for name, parameter in inspect.signature(cls).parameters.items():
+        if is_dataclass(parameter.default) and name in plain and plain[name] is None:  # the parser lets that through
+            raise InputError(f"{name} is empty, but {cls.__name__} needs its settings. Give them, or leave it out.")
+    given = _instantiated(_parser_of_class(cls), {"arguments": plain}, "arguments")
     return dict(vars(given) if given else {}, **described.get("dict_kwargs", {}))
 
 

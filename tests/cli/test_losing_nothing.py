@@ -14,8 +14,11 @@ import pytest
 from lightning import Callback
 
 import lightning_autonet as autonet
+from lightning_autonet.experiments.job import Job
 from tests.cli.conftest import ON_PHOTOS, snapshot
 from tests.helpers import BRIEF, COMMAND, ROOT, SMALL_RANDWIRE, cli, results_of, write_classes
+
+pytestmark = pytest.mark.usefixtures("quick_reports")
 
 BEST, SEARCH = "runs/randwire/checkpoints/best.ckpt", "runs/enas/search/checkpoints/last.ckpt"
 DRAW, DERIVE = f"draw --ckpt_path {BEST}", f"derive --ckpt_path {SEARCH}"
@@ -160,6 +163,16 @@ def test_an_empty_section_is_named(refusal, section):
     preset = "randwire/digits" if "generator" in section else "enas/digits"
     message = refusal(f"compare --config {preset} --config mine.yaml --trainer.max_epochs 0 --study.seeds 1")
     assert re.search(f"{names[-1]}.* is empty", message)
+
+
+@pytest.mark.parametrize("option", ["model.controller", "data.augment"])
+def test_null_is_refused_where_settings_are_needed(refusal, option):
+    assert f"{option.split('.')[1]} is empty" in refusal(f"run --config enas/digits --{option} null")
+
+
+def test_null_may_be_written_for_an_optional_section():
+    Path("mine.yaml").write_text("model: {init_args: {space: null}}")
+    assert Job.parse(["enas/digits", "mine.yaml"], None).config["model"]["init_args"]["space"] is None
 
 
 @pytest.mark.parametrize("content", ["", "# only a comment\n", "- a list\n", "just words"])

@@ -12,6 +12,8 @@ import lightning_autonet as autonet
 from tests.cli.conftest import ON_PHOTOS, snapshot
 from tests.helpers import BRIEF, BRIEF_ENAS, ROOT, SMALL_ENAS, cli, results_of, write_classes
 
+pytestmark = pytest.mark.usefixtures("quick_reports")
+
 
 def rows_of(path):
     with path.open(encoding="utf-8", newline="") as file:
