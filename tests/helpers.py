@@ -32,9 +32,9 @@ def patterns(classes=3, each=20, channels=1, side=8, noise=0.1):
     return TensorDataset(images + noise * torch.randn(images.shape, generator=random), labels)
 
 
-def write_classes(root, names=("cat", "dog"), each=10, size=(8, 8)):
+def write_classes(root, names=("cat", "dog"), each=10, size=(8, 8), seed=""):
     for name in names:
-        random = np.random.default_rng(list(name.encode()))
+        random = np.random.default_rng(list(f"{name}{seed}".encode()))
         base = random.integers(0, 200, (*size, 3))
         (Path(root) / name).mkdir(parents=True)
         for number in range(each):

@@ -2,11 +2,13 @@
 
 import logging
 import os
+import random
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lightning.pytorch.utilities.seed import isolate_rng
+import numpy as np
+import torch
 
 # Advice that does not apply here, and deprecations between our dependencies.
 NOISE = (
@@ -31,14 +33,17 @@ SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")  # by which Lightning wou
 def quietly() -> Iterator[None]:
     before = {name: logging.getLogger(name).level for name in LEVELS}
     seeds = {name: os.environ[name] for name in SEED_VARIABLES if name in os.environ}
+    pythons, numpys = random.getstate(), np.random.get_state()  # Lightning's isolate_rng loses them after an exception
     try:
         for name, level in LEVELS.items():
             logging.getLogger(name).setLevel(level)
-        with warnings.catch_warnings(), isolate_rng(include_cuda=False):
+        with warnings.catch_warnings(), torch.random.fork_rng([]):
             for message in NOISE:
                 warnings.filterwarnings("ignore", message)
             yield
     finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
         for name in SEED_VARIABLES:
             os.environ.pop(name, None)
         os.environ.update(seeds)

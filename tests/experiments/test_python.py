@@ -4,6 +4,7 @@ import html
 import json
 import logging
 import os
+import random
 import signal
 import subprocess
 import warnings
@@ -55,7 +56,12 @@ def test_run_gives_the_results_of_the_command(line):
     assert result.folder != folder
     assert result.results == results_of(result.folder)
     assert untimed(result.results) == untimed(results_of(folder))
-    for name in ("config.yaml", "predictions.csv", "metrics.csv"):
+    for name in (
+        "config.yaml",
+        "split.csv",
+        "metrics.csv",
+        "classes.json" if "matching" in line else "predictions.csv",
+    ):
         assert (result.folder / name).read_text() == (folder / name).read_text()
     for model in (result.model, autonet.load(folder), autonet.load(folder / "checkpoints/best.ckpt")):
         assert_same_state(model, weights(folder / "checkpoints/best.ckpt"))
@@ -119,7 +125,8 @@ def settings_of_the_program():
         "logging": [(logger.level, list(logger.handlers)) for logger in loggers],
         "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
         "warnings": list(warnings.filters),
-        "seeds": (os.environ.get("PL_GLOBAL_SEED"), torch.get_rng_state().tolist()),
+        "seed": os.environ.get("PL_GLOBAL_SEED"),
+        "generators": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()),
     }
 
 

@@ -35,7 +35,9 @@ def files_in(folder):
 
 
 @pytest.mark.parametrize("preset", [name for name in preset_files() if name not in OVERLAYS])
-def test_every_preset_runs(preset):
+def test_every_preset_runs(preset, request):
+    if preset == "enas/photos":
+        request.getfixturevalue("downloads")
     options = f"run --config {preset} {BRIEF_ENAS if preset.startswith('enas') else BRIEF}"
     if preset == "matching/ptb":
         options += f" --data.root {write_treebank()} --data.val_episodes 10 --data.test_episodes 10 --data.train_way 99"
@@ -56,12 +58,13 @@ def test_every_preset_runs(preset):
         options += " --data.root set --data.train_way 64"
     elif preset.split("/")[1] not in ("digits", "glyphs", "pydoc"):
         for split in ("train", "val", "test"):
-            write_classes(f"set/{split}", "abcdefg", each=3)
+            write_classes(f"set/{split}", "abcdefg", each=3, seed=split)
         options += " --data.root set"
     if preset.startswith("randwire/imagenet"):
         options += " --model.channels 4 --data.image_size 64 --data.num_workers 0"
     if "cifar10" in preset:
-        options += " --retrain.model.build_with.channels 4" if preset.startswith("enas") else " --model.channels 4"
+        smaller = " --model.space.layers 3 --retrain.model.build_with.layers 3 --retrain.model.build_with.channels 4"
+        options += smaller if preset.startswith("enas") else " --model.channels 4"
     results = results_of(cli(options))
     assert results["parameters"] > 0
     assert 0 <= results["test/accuracy"] <= 1 if "test/accuracy" in results else results["test/perplexity"] > 1
