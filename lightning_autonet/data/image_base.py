@@ -13,7 +13,7 @@ from lightning_autonet.core.console import counted, first_few, say
 from lightning_autonet.core.errors import InputError, require_at_least, require_between
 from lightning_autonet.core.preprocessing import within
 from lightning_autonet.core.spec import DataSpec
-from lightning_autonet.core.split_record import FINGERPRINT, ROLE_OF_SPLIT, SplitRecord, UnrecordedSplit
+from lightning_autonet.core.split_record import FINGERPRINT, ROLE_OF_SPLIT, UNKNOWN, SplitRecord, UnrecordedSplit
 from lightning_autonet.data.batches import SPLITS, BatchedDataModule
 from lightning_autonet.data.collection import ImageCollection
 from lightning_autonet.data.labelled_images import LabelledImages
@@ -53,6 +53,7 @@ class ImageDataModuleBase(BatchedDataModule):
         self.splits: dict[str, Any] = {}
         self.listing = Listing.of({})
         self.rows: Rows = {}
+        self.evaluated: str | None = None  # the one split that matters, if the data was read to score a model
         self.notes: list[str] = []  # what was left out, and why
         self._sizes: tuple[tuple[int, int], ...] = ()  # that the images would have, and that the network needed
         self._said: set[str] = set()
@@ -146,7 +147,8 @@ class ImageDataModuleBase(BatchedDataModule):
 
     def _load(self, model: DataSpec | None, stage: str, record: SplitRecord | None, format_1: bool = False) -> DataSpec:
         kept = None if stage == "finetune" else model  # whose classes and preprocessing the data must have
-        new_to = EVALUATED.get(stage) if record else None
+        self.evaluated = EVALUATED.get(stage)
+        new_to = self.evaluated if record else None
         if not format_1:
             self.listing = self.source.list(model.names if model and stage in EVALUATED else ())
         listing = self.listing
@@ -163,7 +165,7 @@ class ImageDataModuleBase(BatchedDataModule):
         known = Identities.all_new(len(listing)) if format_1 else Identities.of(fingerprints, record, listing.published)
         self.rows, notes = self.divide(everything, known, record, new_to)
         self.notes = [*listing.notes, *notes]
-        final = self._describe_split(record)
+        final = self._describe_split(known if record else None)
         self._say(
             *_describe_copies(listing, known), *_left_out(notes), *([final] if final != plan else []), *self.remarks()
         )
@@ -194,16 +196,25 @@ class ImageDataModuleBase(BatchedDataModule):
         images = f"{counted(len(self.listing), 'image')} in {counted(len(counts), 'class')}"
         return f"data: {self.source.name}, {images}: {classes}"
 
-    def _describe_split(self, record: SplitRecord | None) -> str:
-        drawn = f"drawn with split_seed {self.split_seed}" if record is None else "by the model's record"
-        drawn = "as published" if self.listing.class_splits else drawn
+    def _describe_split(self, known: Identities | None) -> str:
+        """``known`` is given if a model's record had a say."""
         sizes = []
         for split in SPLITS:
-            if len(rows := self.rows.get(split, ())):
+            if len(rows := self.rows.get(split, np.empty(0, int))):
                 given = self.listing.origins.get(split) if self.listing.splits[rows[0]] == split else None
-                origin = given or ("the rest" if split == "train" else drawn)
+                origin = given or ("the rest" if split == "train" else self._describe_origin(rows, known))
                 sizes.append(f"{split} {self.describe_size(split)} ({origin})")
         return f"split: {', '.join(sizes)}"
+
+    def _describe_origin(self, rows: np.ndarray, known: Identities | None) -> str:
+        if self.listing.class_splits:
+            return "as published"
+        if known is None:
+            return f"drawn with split_seed {self.split_seed}"
+        new = int((known.roles[rows] == UNKNOWN).sum())
+        if new == len(rows):
+            return "all new to the model"
+        return "by the model's record" + (f", with {counted(new, 'new image')}" if new else "")
 
     def describe_size(self, split: str) -> str:
         return f"{len(self.rows[split]):,}"

@@ -1,6 +1,7 @@
 """The DataModule for image classification."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -28,6 +29,8 @@ from lightning_autonet.data.splits.by_image import SplitSettings, split_by_image
 from lightning_autonet.data.splits.identity import Identities
 from lightning_autonet.data.transforms.augmentation import Augmentation
 
+FEW, HEAVY_IMBALANCE = 3, 5  # a class's images in val, and how many times as many the commonest has
+
 
 class ImageDataModule(ImageDataModuleBase):
     """Labelled images, in batches of ``(images, labels)`` with pixels in [0, 1]; the model normalises them.
@@ -37,7 +40,7 @@ class ImageDataModule(ImageDataModuleBase):
         root: The folder to read. Downloads go here too, or to ./data if it is not given.
         labels: A CSV table of the images in ``root`` and their labels, with optional split and group columns.
         group_by: Images of one group stay in one split: "folder" for a class's subfolders, a column of ``labels``,
-            or "none". "auto" takes the subfolders, or the table's column "group".
+            or "none". "auto" takes the subfolders, or a column such as "group", "patient_id" or "subject".
         val_dataset: Validation data to go with a Dataset; otherwise it is split off.
         test_dataset: Test data to go with a Dataset; otherwise it is split off.
         batch_size: Images per batch, on each device.
@@ -166,12 +169,24 @@ class ImageDataModule(ImageDataModuleBase):
             shared = len(groups["train"] & groups["test"])
             kept = f"{shared:,} of them in both train and test" if shared else "each kept in one split"
             remarks.append(f"groups: {counted(count, 'group')}, such as subjects or sites, {kept} (see group_by)")
-        for split in filter(self.fractions.get, ("val", "test")):
+        pairs = {(group, name) for group, name in zip(listing.groups, listing.labels, strict=True) if group}
+        if count and not (self.source.labels or listing.origins) and len(pairs) == count * len(listing.names):
+            remarks.append(
+                f"note: every class has the subfolders {first_few(sorted({group for group, _ in pairs}))}. If those "
+                "are the real classes, put them at the top, or under train and test"
+            )
+        for split in filter(self.fractions.get, [self.evaluated] if self.evaluated else ("val", "test")):
             present = {listing.labels[row] for row in self.rows[split].tolist()}
             if absent := [name for name in listing.names if name not in present]:
                 cause = "too few images, or too few groups for group_by" if count else "too few different images"
-                given = split in listing.splits
+                given = split in listing.splits or self.evaluated
                 remarks.append(f"note: {split} has none of {first_few(absent)}" + ("" if given else f" ({cause})"))
+        counts = Counter(() if self.evaluated else (listing.labels[row] for row in self.rows["val"].tolist()))
+        if rare := [name for name, n in counts.items() if n < FEW and n * HEAVY_IMBALANCE <= max(counts.values())]:
+            remarks.append(
+                f"note: val has fewer than {FEW} images of {first_few(rare)}, so the choice of the best checkpoint "
+                "is partly luck. Add images, or raise val_fraction"
+            )
         return remarks
 
     def train_dataloader(self) -> DataLoader:

@@ -46,9 +46,10 @@ def test_a_second_labelled_set_is_scored_whole():
     assert results_of(tested)["test/count"] == 40
 
 
-def test_a_rare_class_is_in_the_test_and_has_its_own_figure():
+def test_a_rare_class_is_in_the_test_and_has_its_own_figure(capsys):
     write_noise("set", {"common": 95, "rare": 5})
     results = results_of(cli(RUN))
+    assert "val has fewer than 3 images of rare, so" in capsys.readouterr().out
     assert results["test/majority_accuracy"] == pytest.approx(0.95)
     recalls = results["test/recall/common"], results["test/recall/rare"]
     assert results["test/balanced_accuracy"] == pytest.approx(sum(recalls) / 2)

@@ -22,6 +22,7 @@ from lightning_autonet.core.spec import MAX_INPUT_CHANNELS
 Picture = Image.Image | np.ndarray | Tensor
 File = str | Path | IO[bytes]
 MAX_VALUES = 178_956_970  # Pillow's limit on pixels
+NARROWEST_PAGE = 16
 LARGEST_MEASUREMENT = 1e30  # rasters mark missing data with the largest float
 
 
@@ -63,8 +64,8 @@ def _open(file: File) -> Image.Image:
 def read_header(file: str, force_8_bit: bool = False) -> Header:
     with _reading(file):
         if not force_8_bit and (pages := _beyond_pillow(file)):
-            channels = sum(page.samplesperpixel for page in pages)
-            return Header((pages[0].imagelength, pages[0].imagewidth), channels, pages[0].dtype != np.uint8)
+            height, width, channels = _shape_of(pages)
+            return Header((height, width), channels, pages[0].dtype != np.uint8)
         with _open(file) as image:
             has_exif = "exif" in image.info  # to look for it elsewhere, Pillow would decode a PNG
             is_sideways = has_exif and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
@@ -98,7 +99,7 @@ def read_picture(
             return _read_bands(file)
         with _open(file if content is None else BytesIO(content)) as image:
             if not force_8_bit and _is_deep_colour(image):  # of which Pillow would keep the upper eight bits
-                return imagecodecs.png_decode(content or read_bytes(str(file)))[..., :3]
+                return _on_white(imagecodecs.png_decode(content or read_bytes(str(file))), name or file)
             image.info["stored_size"] = image.size
             if least_side and min(image.size) >= 2 * least_side:
                 image.draft(None, (least_side, least_side))
@@ -106,6 +107,21 @@ def read_picture(
             if image.format != "JPEG" or "exif" in image.info or "xmp" in image.info:  # looking is slow
                 ImageOps.exif_transpose(image, in_place=True)
             return image if force_8_bit else as_picture(image, name or file)
+
+
+def _on_white(values: np.ndarray, name: object) -> np.ndarray:
+    """RGB of 16 bits, from that or from RGBA."""
+    if values.shape[2] == 3:
+        return values
+    if _is_measured(values[..., 3]):
+        raise InputError(f"{name} has a fourth band where PNG keeps transparency. Save the bands in a TIFF.")
+    white = np.iinfo(values.dtype).max
+    return (white - (white - values[..., :3]) * (values[..., 3:] / np.float32(white))).round().astype(values.dtype)
+
+
+def _is_measured(alpha: np.ndarray) -> bool:
+    """Writers take a fourth band, such as infrared, for transparency. Real transparency is mostly all or nothing."""
+    return bool(alpha.min() < alpha.max() and np.isin(alpha, (0, np.iinfo(alpha.dtype).max)).mean() < 0.5)
 
 
 def as_picture(image: Image.Image, name: object) -> Picture:
@@ -127,24 +143,43 @@ def _beyond_pillow(file: str) -> list[tifffile.TiffPage]:
     try:
         with tifffile.TiffFile(file) as tiff:
             pages = _full_pages(tiff)
+            if not pages or (len(pages) == 1 and _is_ordinary(pages[0])):
+                return []
     except tifffile.TiffFileError:  # another format under this ending, or damage that Pillow will name
         return []
-    if not pages:
-        return []
     first = pages[0]
-    colours = {tifffile.PHOTOMETRIC.RGB: 3, tifffile.PHOTOMETRIC.YCBCR: 3, tifffile.PHOTOMETRIC.SEPARATED: 4}
-    alphas = min(1, sum(kind != tifffile.EXTRASAMPLE.UNSPECIFIED for kind in first.extrasamples))
-    has_bands = first.samplesperpixel > colours.get(first.photometric, 1) + alphas  # type: ignore[call-overload]
-    if len(pages) == 1 and not has_bands and first.dtype in (np.uint8, np.bool_):
-        return []
     if len(pages) > 1 and any(page.shape != first.shape or page.samplesperpixel > 1 for page in pages):
         raise InputError(
             f"{file} has {len(pages)} pages that are not single bands of one size, so they cannot be its channels. "
             "Save each page as a file of its own."
         )
-    if len(pages) > MAX_INPUT_CHANNELS or len(pages) * math.prod(first.shape) > 3 * MAX_VALUES:
+    if _shape_of(pages)[2] > MAX_INPUT_CHANNELS or len(pages) * math.prod(first.shape) > 3 * MAX_VALUES:
         raise InputError(f"{file} has {len(pages)} pages shaped {first.shape}, which is too large. Cut it into tiles.")
     return pages
+
+
+def _shape_of(pages: list[tifffile.TiffPage]) -> tuple[int, int, int]:
+    """Height, width and bands."""
+    length, width = pages[0].imagelength, pages[0].imagewidth
+    if _are_rows(pages):
+        return len(pages), length, width
+    return length, width, sum(page.samplesperpixel for page in pages)
+
+
+def _are_rows(pages: list[tifffile.TiffPage]) -> bool:
+    """Unless it is told otherwise, tifffile saves an array [H, W, bands] as a narrow page for each row."""
+    return pages[0].imagewidth < min(len(pages), pages[0].imagelength, NARROWEST_PAGE)
+
+
+def _is_ordinary(page: tifffile.TiffPage) -> bool:
+    """Whether it has at most eight bits, and no bands but its colours and their transparency."""
+    colours = {tifffile.PHOTOMETRIC.RGB: 3, tifffile.PHOTOMETRIC.YCBCR: 3, tifffile.PHOTOMETRIC.SEPARATED: 4}
+    extras = page.samplesperpixel - colours.get(page.photometric, 1)  # type: ignore[call-overload]
+    if page.dtype not in (np.uint8, np.bool_) or extras <= 0:
+        return page.dtype in (np.uint8, np.bool_)
+    if extras > 1 or all(kind == tifffile.EXTRASAMPLE.UNSPECIFIED for kind in page.extrasamples):
+        return False
+    return page.size <= 3 * MAX_VALUES and not _is_measured(page.asarray().take(-1, page.axes.index("S")))
 
 
 def _full_pages(tiff: tifffile.TiffFile) -> list[tifffile.TiffPage]:
@@ -156,14 +191,14 @@ def _read_bands(file: str) -> Picture:
     with tifffile.TiffFile(file) as tiff:
         pages = _full_pages(tiff)
         parts = [np.moveaxis(page.asarray(), 0, 2) if page.axes == "SYX" else page.asarray() for page in pages]
-    bands = np.dstack(parts)
-    if bands.shape[:2] != (pages[0].imagelength, pages[0].imagewidth) or bands.ndim != 3:
+    bands = np.stack(parts) if _are_rows(pages) else np.dstack(parts)
+    if bands.shape != _shape_of(pages):
         raise InputError(f"{file} is a volume shaped {bands.shape}. Save its bands as pages.")
     return torch.from_numpy(bands).permute(2, 0, 1) if bands.dtype == np.uint8 else _checked(bands, file)
 
 
 def _checked(values: np.ndarray, name: object) -> np.ndarray:
-    if values.dtype.kind == "f" and not (np.abs(values) < LARGEST_MEASUREMENT).all():
+    if values.dtype.kind == "f" and not float(np.abs(values).max()) < LARGEST_MEASUREMENT:
         raise InputError(f"The image {name} has NaN, infinite or no-data values. Fill them in, or remove it.")
     return values
 

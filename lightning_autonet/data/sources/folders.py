@@ -12,12 +12,16 @@ from lightning_autonet.data.sources.tree import Folder, read_tree
 Item = tuple[str, str, str | None]  # file, class, group
 UNLABELLED = "unlabelled"
 SPLIT_OF_WORD = {
-    **dict.fromkeys(("train", "training", "trn"), "train"),
+    **dict.fromkeys(("train", "training", "trn", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "validating", "dev"), "val"),
     **dict.fromkeys(("test", "testing", "tests", "holdout", "eval", "evaluation"), "test"),
     **dict.fromkeys(("unlabelled", "unlabeled", "pred", "predict", "prediction", "predictions"), UNLABELLED),
 }
 FILLER = r"(?:sets?|data|dataset|images?|imgs?|photos|pics|files|split|dir|folder|seg)"
+IMAGES = re.compile(r"(?i)(images?|imgs?)")
+MASKS = re.compile(r"(?i)(.*masks?|labels?|annotations?|segmentations?|ground.?truths?|gt)")
+WRAPPER = re.compile(r"(?i)(archive|data|dataset|images?|imgs?)")
+PORTION = re.compile(r"(?i)(fold|part|batch|split|set|shard|chunk)[\W_]*\d+")
 
 
 def split_named(name: str, strictly: bool = False) -> str | None:
@@ -40,6 +44,7 @@ def list_folder(root: Folder, known_classes: Collection[str] = ()) -> Listing:
         origins = {split: f"each class's {split} folder" for split in splits}
     else:
         _refuse_ambiguous_classes(top, known_classes)
+        _refuse_containers(top, known_classes)
         splits = {"train": _list_classes(top, notes)}
     listing = Listing.of(splits, origins=origins, notes=notes + root.note_other_files())
     require_distinct(listing.names)
@@ -73,6 +78,9 @@ def _split_folders(top: Folder, for_testing: bool) -> dict[str, Folder]:
             "give it as root. If it is a class, put all class folders into a new folder named train."
         )
 
+    tests = [child for split, child in named if split == "test" and child.filled]
+    if len(tests) > 1 and "val" not in nested:  # beside a test, eval means validation
+        named = [("val" if child in tests and "eval" in child.name.lower() else split, child) for split, child in named]
     folders: dict[str, Folder] = {}
     for split, child in sorted(named, key=lambda pair: not pair[1].filled):  # those with classes first
         if split in folders and child.filled and split != UNLABELLED:
@@ -112,7 +120,7 @@ def _splits_inside_classes(top: Folder, notes: list[str]) -> dict[str, list[Item
     _note_loose(top, notes)
     splits: dict[str, list[Item]] = {"train": []}
     for child, part, split in parts:
-        splits.setdefault(str(split), []).extend(_list_class(part, class_name(child.name)))
+        splits.setdefault(str(split), []).extend(_list_class(part, class_name(child.name), notes))
     return splits
 
 
@@ -134,6 +142,26 @@ def _refuse_ambiguous_classes(top: Folder, known_classes: Collection[str]) -> No
             )
 
 
+def _refuse_containers(top: Folder, known_classes: Collection[str]) -> None:
+    """Folders such as fold1/ and fold2/, or images/ and masks/, would pass for classes."""
+    folders = [child for child in top.filled if child.name not in known_classes]
+    hint = "If it is a class, put all class folders into a new folder named train."
+    if masks := [child for child in _masks_in(top) if child in folders]:
+        raise InputError(f"{masks[0].path} may hold the masks of the images, and be no class. Move it away. {hint}")
+    for child in folders:
+        if len(child.filled) > 1 and (WRAPPER.fullmatch(child.name) or PORTION.fullmatch(child.name)):
+            raise InputError(
+                f"{child.path} may be a class, or hold the classes {first_few(part.name for part in child.filled)}. "
+                f"If it holds them, give it as root, or merge it with the folders like it. {hint}"
+            )
+
+
+def _masks_in(folder: Folder) -> list[Folder]:
+    """Only beside a folder of "images", since "mask" is a class elsewhere."""
+    has_images = any(IMAGES.fullmatch(child.name) for child in folder.filled)
+    return [child for child in folder.filled if has_images and MASKS.fullmatch(child.name)]
+
+
 def _list_classes(folder: Folder, notes: list[str]) -> list[Item]:
     if not folder.filled:
         raise _no_classes(folder)
@@ -141,15 +169,18 @@ def _list_classes(folder: Folder, notes: list[str]) -> list[Item]:
     _note_loose(folder, notes)
     if empty := [child.path for child in folder.children if not child.all_files]:
         notes.append(f"{counted(len(empty), 'folder')} with no images: {first_few(empty)}")
-    return [item for child in folder.filled for item in _list_class(child, class_name(child.name))]
+    return [item for child in folder.filled for item in _list_class(child, class_name(child.name), notes)]
 
 
-def _list_class(folder: Folder, name: str) -> list[Item]:
+def _list_class(folder: Folder, name: str, notes: list[str]) -> list[Item]:
     """Where a class has several subfolders, each is a group. One name in two classes is one group, as a site is."""
     items: list[Item] = [(file, name, None) for file in folder.files]
-    if len(folder.filled) == 1:
-        return items + _list_class(folder.filled[0], name)
-    return items + [(file, name, child.name) for child in folder.filled for file in child.all_files]
+    masks = _masks_in(folder)
+    notes += [f"{child.path}, with {counted(len(child.all_files), 'image')}, which are masks" for child in masks]
+    parts = [child for child in folder.filled if child not in masks]
+    if len(parts) == 1:
+        return items + _list_class(parts[0], name, notes)
+    return items + [(file, name, child.name) for child in parts for file in child.all_files]
 
 
 def _no_classes(folder: Folder) -> InputError:

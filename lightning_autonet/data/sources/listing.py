@@ -1,5 +1,6 @@
 """What a source holds, before any image is decoded."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,9 +27,10 @@ class Listing:
     @classmethod
     def of(cls, splits: Mapping[str, Iterable[Sequence[Any]]], **details: Any) -> Self:
         """From each split's ``(key, label)`` or ``(key, label, group)``."""
-        rows = [(split, *item, None) for split, items in splits.items() for item in items]
+        rows: list[tuple[Any, ...]] = [(split, *item, None) for split, items in splits.items() for item in items]
         in_splits, keys, labels, groups = ([row[column] for row in rows] for column in range(4))
-        return cls(keys, labels, in_splits, groups, **{"names": tuple(sorted(set(labels)))} | details)
+        details.setdefault("names", tuple(sorted(set(labels))))
+        return cls(keys, labels, in_splits, groups, **details)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -50,8 +52,8 @@ def require_distinct(names: Iterable[str]) -> None:
     """Cat and cat are one class typed twice, or two that Windows and macOS cannot keep apart."""
     seen: dict[str, str] = {}
     for name in names:
-        if (other := seen.setdefault(name.strip().casefold(), name)) != name:
+        if (other := seen.setdefault(re.sub(r"(?<=\d)[.,]0+$", "", name.strip().casefold()), name)) != name:
             raise InputError(
-                f"The classes {other!r} and {name!r} differ only in case or spacing. Spell them alike if they are "
-                "one class, or rename one if they are two."
+                f"The classes {other!r} and {name!r} differ only in case, spacing or decimal zeros. Spell them alike "
+                "if they are one class, or rename one if they are two."
             )

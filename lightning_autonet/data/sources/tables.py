@@ -22,8 +22,10 @@ TABLE_SUFFIXES = (".csv", ".tsv")
 DELIMITERS = ",;\t|"
 LABEL_COLUMNS = ("label", "labels", "class", "classname", "category", "target", "species", "breed", "diagnosis", "dx")
 FILE_COLUMN = re.compile(r"(image|img|file|photo|picture|path|id).*|.*(file|filename|path|id)")
+GROUP_COLUMNS = [f"{name}{end}" for name in ("group", "patient", "subject", "lesion") for end in ("", "id")]
 OTHER_SPLIT_COLUMNS = ("set", "subset", "partition", "dataset", "usage")
 MISSING = ("", "#N/A", "N/A", "NA", "NaN", "nan", "NULL", "#REF!", "#VALUE!")
+ONE, ZERO = {"1", "1.0"}, {"0", "0.0", ""}
 ROWS_TO_PROBE = 500
 Row = tuple[int, list[str]]  # the line's number, and its cells
 
@@ -65,6 +67,8 @@ class Table:
         self.path, self.index = path, index
         text = read_text(path)
         delimiter = max(DELIMITERS, key=lambda candidate: self._fitness(text, candidate))
+        if not self._fitness(text, delimiter)[0] and self._fitness(text, " ")[0]:  # a list, as ImageNet's
+            delimiter = " "
         try:
             rows = _rows(text, delimiter)
         except csv.Error as error:
@@ -115,18 +119,31 @@ class Table:
         with_splits = (column for column in others if any(split_named(_at(cells, column)) for _, cells in self.rows))
         return next(with_splits, None) if (column := self.column("split")) is None else column
 
-    def label_column(self, taken: Sequence[int | None]) -> int:
+    def cells(self, column: int) -> list[str]:
+        return [_at(cells, column) for _, cells in self.rows]
+
+    def labels(self, taken: Sequence[int | None]) -> list[str]:
+        """Each row's, from the column that is named so, the only other one, or a column of ones for each class."""
         if (column := self.column(*LABEL_COLUMNS)) is not None:
-            return column
+            return self.cells(column)
         filled = {column for _, cells in self.rows for column, cell in enumerate(cells) if cell}
         unnamed = {place for place, title in enumerate(self.header) if not title}  # such as pandas's index
-        free = sorted(filled - {self.file_column, *taken} - unnamed)
+        others = filled - {self.file_column} - unnamed
+        free = sorted(others - set(taken) or others)
+        if len(free) > 1 and free[-1] < len(self.header) and all(set(self.cells(n)) <= ONE | ZERO for n in free):
+            return [self._marked(line, cells, free) for line, cells in self.rows]
         if len(free) != 1:
             raise InputError(
                 f"Cannot tell which column of {self.path} holds the labels; its first row is "
                 f"{self.header or self.rows[0][1]}. Give the table a header, and name that column label."
             )
-        return free[0]
+        return self.cells(free[0])
+
+    def _marked(self, line: int, cells: list[str], columns: list[int]) -> str:
+        names = [self.header[column] for column in columns if _at(cells, column) in ONE]
+        if len(names) > 1:
+            raise InputError(f"Line {line} of {self.path} marks both {names[0]} and {names[1]}. Give it one class.")
+        return names[0] if names else ""
 
 
 def _rows(text: str, delimiter: str, count: int | None = None) -> list[Row]:
@@ -151,16 +168,18 @@ def _is_column_name(cell: str) -> bool:
 def list_table(path: Path, root: Folder, group_by: str | None) -> Listing:
     table = Table(path, FileIndex(root.all_files))
     split_column = table.split_column()
-    group_column = table.column("group" if group_by == "auto" else group_by) if group_by else None
+    group_column = table.column(*(GROUP_COLUMNS if group_by == "auto" else [group_by])) if group_by else None
     if group_by not in (None, "auto", "folder") and group_column is None:
         raise InputError(f"{path} has no column {group_by!r} to group by. It has: {', '.join(table.header)}.")
-    label_column = table.label_column([split_column, group_column])
+    labels = table.labels([split_column, group_column])
+    if table.header and group_by == "auto" and group_column is not None and table.cells(group_column) == labels:
+        group_column = None  # as where each subject is a class
 
     splits: dict[str, list[Item]] = {"train": []}
     listed: dict[str, tuple[int, str, str]] = {}
     left_out: dict[str, list[str]] = defaultdict(list)
-    for (line, cells), file in zip(table.rows, _files_of(table), strict=True):
-        label, part, group = (_at(cells, column) for column in (label_column, split_column, group_column))
+    for (line, cells), file, label in zip(table.rows, _files_of(table), labels, strict=True):
+        part, group = _at(cells, split_column), _at(cells, group_column)
         if table.header and any(cells[len(table.header) :]):
             raise InputError(f"Line {line} of {path} has more cells than the header. Put its label in quotes.")
         split = split_named(part) if part else "train"

@@ -22,7 +22,7 @@ def is_clutter(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir", "lost+found")
 
 
-@dataclass
+@dataclass(eq=False)
 class Folder:
     path: Path
     real_path: str

@@ -82,15 +82,12 @@ class Preprocessor:
                     f"{name} has eight bits, but the training images have values from {value_range[0]:g} to "
                     f"{value_range[1]:g}. Save all images at one depth."
                 )
-            picture = np.atleast_3d(
-                in_eight_bits(picture if isinstance(picture, Image.Image) else TF.to_pil_image(picture))
-            )
-            picture = picture * np.float32(257)
+            image = in_eight_bits(picture if isinstance(picture, Image.Image) else TF.to_pil_image(picture))
+            picture = np.atleast_3d(np.asarray(image)) * np.float32(257)
         if value_range is not None:
             low, high = value_range
-            return torch.from_numpy(((picture.astype(np.float64) - low) / (high - low)).astype(np.float32)).movedim(
-                2, 0
-            )
+            scaled = (picture.astype(np.float64) - low) / (high - low)
+            return torch.from_numpy(scaled.astype(np.float32)).movedim(2, 0)
         if picture.dtype.kind == "f" or not TWELVE_BITS < picture.max() <= SIXTEEN_BITS:
             raise InputError(
                 f"{name} has {picture.dtype} values from {picture.min():g} to {picture.max():g}, but the training "

@@ -97,6 +97,7 @@ def as_png(file, values):
         ("uint16", 0, 4095, 3),
         ("uint16", 0, 9000, 13, as_samples),
         ("float32", 0, 1, 2, as_pages),
+        ("float16", 0, 1, 5),
     ],
 )
 @pytest.mark.parametrize("max_memory_gb", [2, 0])
@@ -107,13 +108,33 @@ def test_deep_images_keep_every_band_by_one_scale_from_the_training_split(kind, 
     low, high = data.spec.preprocessing.value_range
     assert (low, high) == (training.min(), training.max())
     for file, own in values.items():
-        np.testing.assert_allclose(pixels_of(data, file).movedim(0, 2), (own - low) / (high - low), atol=1e-6)
+        expected = (own.astype(float) - low) / (high - low)
+        np.testing.assert_allclose(pixels_of(data, file).movedim(0, 2), expected, atol=1e-6)
 
 
-@pytest.mark.parametrize(("bands", "write"), [(5, as_pages), (2, as_pages), (4, as_samples), (7, as_samples)])
+@pytest.mark.parametrize(
+    ("bands", "write"), [(5, as_pages), (2, as_pages), (4, as_samples), (7, as_samples), (4, tifffile.imwrite)]
+)
 def test_bands_of_bytes_are_channels(bands, write):
     file, values = write_values("uint8", 0, 256, bands, write).popitem()
     np.testing.assert_allclose(pixels_of(loaded(), file).movedim(0, 2) * 255, values, atol=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "write", "ending"), [("uint8", tifffile.imwrite, "tif"), ("uint16", as_png, "png")])
+def test_real_transparency_is_no_band_and_shows_white(dtype, write, ending):
+    full = np.iinfo(dtype).max
+    for file, values in write_values(dtype, 0, full, 4, write, ending).items():
+        values[..., 3], values[0, :, 3], values[1, :, :3] = full, 0, 0
+        write(file, values)
+    expected = values[..., :3] / full
+    expected[0] = 1
+    np.testing.assert_allclose(pixels_of(loaded(), file).movedim(0, 2), expected, atol=1e-6)
+
+
+def test_a_fourth_band_in_a_deep_png_is_refused():
+    write_values("uint16", 0, 4095, 4, as_png, "png")
+    with pytest.raises(InputError, match="fourth band"):
+        loaded()
 
 
 def test_a_model_reads_new_images_by_its_own_scale():

@@ -73,6 +73,7 @@ def sizes(data):
         ("training_set", "test_set"),
         ("Training Data", "Testing Data"),
         ("TRAIN", "TEST"),
+        ("trainval", "test"),
         ("trainset", "testset"),
         ("train2017", "test2017"),
         ("TrainImages", "TestImages"),
@@ -87,6 +88,27 @@ def test_splits_by_their_other_names_are_not_classes(train, test):
     data = loaded()
     assert data.spec.names == ("cat", "dog")
     assert files_of(data, "test") == {file.absolute() for file in given}
+
+
+def test_eval_beside_test_is_the_validation_split():
+    write_classes("set/train"), write_photos("set/eval/cat", "set/eval/dog", each=2)
+    write_photos("set/test/cat", "set/test/dog", each=3)
+    assert sizes(loaded()) == [20, 4, 6]
+
+
+def test_masks_beside_a_classs_images_are_left_out_and_named(capsys):
+    images = write_photos("set/covid/images", "set/mask/images", each=10)
+    write_photos("set/covid/masks", "set/mask/masks")
+    data = loaded()
+    assert (data.listing.keys, sizes(data)) == ([str(file.absolute()) for file in images], [14, 2, 4])
+    assert "masks, with 5 images, which are masks" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("second", "is_noted"), [("cat dog", True), ("ann bob", False)])
+def test_subfolders_that_may_be_the_classes_are_pointed_out(second, is_noted, capsys):
+    write_photos("set/lernen/cat", "set/lernen/dog", *(f"set/probe/{name}" for name in second.split()))
+    loaded()
+    assert ("every class has the subfolders" in capsys.readouterr().out) == is_noted
 
 
 def test_splits_inside_each_class_are_kept():
@@ -121,6 +143,10 @@ def test_an_unlabelled_folder_beside_the_splits_is_left_out_and_named(unlabelled
         ("train test", "no class folders"),
         ("cat dog backup/cat backup/dog", "may be a copy of the set"),
         ("train/cat train/dog training/cat training/dog", "both train and training"),
+        ("fold1/cat fold1/dog fold2/cat fold2/dog", "fold1 may be a class, or hold the classes cat, dog"),
+        ("archive/cat archive/dog samples", "archive may be a class, or hold the classes cat, dog"),
+        ("1 1.0 2", "'1' and '1.0' differ only"),
+        ("images masks", "masks may hold the masks"),
         ("train/a train/b car/a car/b", "may be the training split, or a class"),
         ("train/cat train/dog test/Cat test/dog", "differ only in case"),
     ],

@@ -16,7 +16,8 @@ def images(isolated):
 
 
 def table(header, line, end="\n", encoding="utf-8"):
-    lines = [line.format(file=file, n=n, label=label, odd=n % 2) for n, (file, label) in enumerate(LABELS.items())]
+    rows = enumerate(LABELS.items())
+    lines = [line.format(file=file, n=n, label=label, odd=n % 2, even=1 - n % 2) for n, (file, label) in rows]
     Path("set/labels.csv").write_bytes(end.join([*filter(None, [header]), *lines, ""]).encode(encoding))
     return "set/labels.csv"
 
@@ -30,6 +31,9 @@ def table(header, line, end="\n", encoding="utf-8"):
         ("Class\tFile name", "{label}\t{file}", "\r\n", "utf-16"),
         ("sep=;\nMy photos;;\n;;\nid;Label;", " {n} ; {label} ;\n;;"),
         (",path,category,width", '{n},images\\{file},"{label}",8', "\r"),
+        ("", 'images/{file} "{label}"'),
+        ("image;subject", "{file};{label}"),
+        ('filename,"café, noir", dog', "{file},{even}.0, {odd}"),
         ("image,dx,dataset", '/old/home/images/{file},"{label}",clinic{odd}'),
     ],
 )
@@ -43,10 +47,11 @@ def test_a_table_alone_names_its_folder_and_may_start_with_a_tilde(monkeypatch):
     assert loaded(None, labels="~/" + table("image;label", "{file};{label}")).spec.names == NAMES
 
 
-def test_split_and_group_columns_are_followed():
+@pytest.mark.parametrize(("column", "group_by"), [("farm", "farm"), ("Patient ID", "auto"), ("group", "auto")])
+def test_split_and_group_columns_are_followed(column, group_by):
     lines = [f"{file};{n % 2};{'Test' if n < 4 else 'training'};p{n // 4}" for n, file in enumerate(LABELS)]
-    Path("labels.csv").write_text("\n".join(["image;label;split;patient", *lines]))
-    data = loaded(labels="labels.csv", group_by="patient")
+    Path("labels.csv").write_text("\n".join([f"image;label;split;{column}", *lines]))
+    data = loaded(labels="labels.csv", group_by=group_by)
     assert {int(file.stem) for file in files_of(data, "test")} == {0, 1, 2, 3}
     patients = [int(file.stem) // 4 for file in files_of(data, "val")]
     assert patients == patients[:1] * 4
@@ -75,6 +80,7 @@ def test_what_a_table_leaves_out_is_named(capsys):
         (("image;colour;kind", "{file};red;{label}"), "name that column label"),
         (("image;label", "{file};{label}\n000.png;cow"), "Lines 2 and 3 .* disagree"),
         (("image;label;split", "{file};{label};fold{odd}"), "has the split 'fold0'"),
+        (("image;cat;dog", "{file};1;{odd}"), "Line 3 .* marks both cat and dog"),
         (("image;label", "other{file};{label}"), "No column"),
         (("image;label", "{file};{label}", "\n", "cp1252"), "Save it as UTF-8"),
     ],

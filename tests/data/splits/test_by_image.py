@@ -88,4 +88,7 @@ def test_a_new_folder_is_tested_whole_less_what_the_model_trained_on(capsys):
     data.prepare_for(trained.spec, "test")
     assert files_of(data, "test") == {file.absolute() for file in new}
     assert data.splits["test"].counts().tolist() == [0, 30]
-    assert "from test, 3 images that the model trained on" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "from test, 3 images that the model trained on" in said
+    assert "test 30 (all new to the model)" in said
+    assert "val has none" not in said
