@@ -56,30 +56,30 @@ class Collector(Callback):
         return pickle.loads(self._handed_over.read_bytes()) if self._handed_over.exists() else self._collected
 
     def on_test_batch_end(
-        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         is_scored = isinstance(outputs, dict) and {"logits", "labels"} <= outputs.keys()
-        if not dataloader_idx and is_scored and _are_of_classes(outputs["logits"], module):
+        if not dataloader_idx and is_scored and _are_of_classes(outputs["logits"], pl_module):
             self._gather(trainer, _classified(outputs["logits"].float().softmax(1), outputs["labels"], batch))
 
     on_validation_batch_end = on_test_batch_end
 
     def on_predict_batch_end(
-        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if dataloader_idx or not isinstance(outputs, Tensor):
             return
-        if _are_of_classes(outputs, module):
+        if _are_of_classes(outputs, pl_module):
             self._gather(trainer, _classified(outputs.float(), _truth_in(batch, IMAGES), batch))
         elif outputs.ndim == 3:
             self._gather(trainer, Chunk(records=_matched(outputs, batch)))
-        elif outputs.ndim == 2 and module.spec.text:
-            self._gather(trainer, Chunk(records=_continued(outputs, batch, module.spec.names)))
+        elif outputs.ndim == 2 and pl_module.spec.text:
+            self._gather(trainer, Chunk(records=_continued(outputs, batch, pl_module.spec.names)))
 
-    def on_test_epoch_end(self, trainer: Trainer, module: Any) -> None:
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         while self._gather(trainer, None):  # another rank may have a batch more
             pass
-        self._collected.names = module.spec.names
+        self._collected.names = pl_module.spec.names
         if trainer.is_global_zero and os.getpid() != self._owner:
             with writing(self._handed_over):
                 self._handed_over.write_bytes(pickle.dumps(self._collected))
@@ -105,8 +105,8 @@ class Collector(Callback):
         return any(chunks)
 
 
-def _are_of_classes(scores: Tensor, module: Any) -> bool:
-    return scores.ndim == 2 and scores.is_floating_point() and scores.shape[1] > 1 and not module.spec.text
+def _are_of_classes(scores: Tensor, pl_module: Any) -> bool:
+    return scores.ndim == 2 and scores.is_floating_point() and scores.shape[1] > 1 and not pl_module.spec.text
 
 
 def _truth_in(batch: Any, inputs: tuple[str, ...]) -> Tensor | None:

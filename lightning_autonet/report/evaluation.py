@@ -138,8 +138,13 @@ def _predictions(collected: Collected, file: Path, data: LightningDataModule, st
             rows = images.rows[:count].tolist()
             paths, units, are_files = list(map(data.listing.name_of, rows)), data.units[rows], not data.listing.read
     return Predictions(
-        *(names, [str(Path(path).absolute()) for path in paths] if are_files else paths, are_files),
-        *(answers["truth"], answers["label"], answers["confidence"], probabilities),
+        names=names,
+        paths=[str(Path(path).absolute()) for path in paths] if are_files else paths,
+        are_files=are_files,
+        truth=answers["truth"],
+        labels=answers["label"],
+        confidence=answers["confidence"],
+        probabilities=probabilities,
         mistakes={place: pixels for _, place, pixels in collected.mistakes},
         units=units,
     )

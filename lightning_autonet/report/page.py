@@ -95,7 +95,7 @@ def write_page(
     method, predictions = Method.of(type(model)), evaluation.predictions
     if predictions is not None and (predictions.truth == NO_TRUTH).any():
         predictions = None
-    analysis = predictions and ClassAnalysis(predictions)
+    analysis = ClassAnalysis(predictions) if predictions else None
     calibration = predictions and plot_calibration(predictions.confidence, predictions.is_right)
     figures = method.figures(model, data, folder)
     if training := folder and plot_training(folder / "metrics.csv", ["train/loss", model.monitor[0]]):

@@ -36,8 +36,12 @@ def few_shot_scores(results: Results) -> list[FewShotScore]:
     settings = filter(None, (re.fullmatch(r"test/accuracy/((\d+)way(\d+)shot)", name) for name in results))
     return [
         FewShotScore(
-            *(match[1], int(match[2]), int(match[3])),
-            *(results[f"test/accuracy{end}/{match[1]}"] for end in ("", "_low", "_high")),
+            setting=match[1],
+            ways=int(match[2]),
+            shots=int(match[3]),
+            accuracy=results[match[0]],
+            low=results[f"test/accuracy_low/{match[1]}"],
+            high=results[f"test/accuracy_high/{match[1]}"],
             pixels=results.get(f"test/pixel_accuracy/{match[1]}"),
         )
         for match in settings
