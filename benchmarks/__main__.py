@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import controller, fewshot, language, search, speed, wiring
+from benchmarks import controller, fewshot, language, nas_bench, photos, search, speed, wiring
 from lightning_autonet.core.files import read_json, write_json
 from lightning_autonet.experiments.tracking import tracked
 
@@ -21,7 +21,14 @@ Part = Callable[[Path, Path], list[dict[str, Any]]]  # of the data folder and a 
 BENCHMARKS: dict[str, dict[str, Part]] = {
     "speed": dict(speed.PARTS),
     "controller": {"nas-bench-macro": controller.run},
-    "search": {"cifar10": search.run},
+    "search": {
+        "nas-bench-macro": nas_bench.run,
+        "trashnet": photos.trashnet,
+        "trashnet-latency": photos.trashnet_latency,
+        "photos-cifar10": photos.cifar10,
+        "photos-tiny-imagenet": photos.tiny_imagenet,
+        "cifar10": search.run,
+    },
     "accuracy": {
         "enas-pydoc": language.pydoc,
         "enas-ptb": language.treebank,

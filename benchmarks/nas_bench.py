@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from lightning import Trainer, seed_everything
 from torch import Tensor, nn
 
@@ -34,15 +35,16 @@ class BenchmarkSpace(autonet.SearchSpace):
     """Su et al. 2021: eight layers, each the identity or one of two inverted residuals."""
 
     width: float = 1.0
+    side: int = 32
 
     def steps(self) -> list[autonet.Choice]:
         return [autonet.Choice(f"layer{index}", ("0", *BLOCKS)) for index in range(sum(STAGES))]
 
     def shared_network(self, spec: autonet.DataSpec) -> nn.Module:
-        return BenchmarkNetwork(self.width, spec, None)
+        return BenchmarkNetwork(self.width, self.side, spec, None)
 
     def network(self, spec: autonet.DataSpec, choices: Choices) -> nn.Module:
-        return BenchmarkNetwork(self.width, spec, choices)
+        return BenchmarkNetwork(self.width, self.side, spec, choices)
 
 
 class InvertedResidual(nn.Module):
@@ -66,9 +68,9 @@ def layer(option: str, in_channels: int, channels: int) -> nn.Module:
 
 
 class BenchmarkNetwork(nn.Module):
-    def __init__(self, width: float, spec: autonet.DataSpec, choices: Choices | None) -> None:
+    def __init__(self, width: float, side: int, spec: autonet.DataSpec, choices: Choices | None) -> None:
         super().__init__()
-        self.choices, channels = choices, round(32 * width)
+        self.choices, self.side, channels = choices, side, round(32 * width)
         self.normalize = autonet.Normalize(spec)
         self.stem = nn.Sequential(ConvBN(spec.in_channels, channels, 3), nn.ReLU(True))
         self.layers: Any = nn.ModuleDict()
@@ -81,7 +83,7 @@ class BenchmarkNetwork(nn.Module):
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor, choices: Choices | None = None) -> Tensor:
-        x = self.stem(self.normalize(images))
+        x = self.stem(self.normalize(F.adaptive_avg_pool2d(images, self.side)))
         for name, options in self.layers.items():
             x = options[(self.choices or choices or {})[name]](x)
         return self.classifier(self.features(x).mean((2, 3)))

@@ -11,9 +11,12 @@ python-dateutil pytz schema six tensorboard typeguard<4.1.3 wcwidth websockets
 """
 
 
-def install(folder: Path) -> None:
-    if not (folder / "learn2learn").exists():
+def install(folder: Path, *packages: str) -> None:
+    """By default the peers of the speed benchmark."""
+    if not (folder / "installed").exists():
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(folder)]
-        subprocess.run([*pip, *PACKAGES.split()], check=True)
-        subprocess.run([*pip, "-C--build-option=build_ext", "learn2learn==0.2.0"], check=True)
+        subprocess.run([*pip, *(packages or PACKAGES.split())], check=True)
+        if not packages:
+            subprocess.run([*pip, "-C--build-option=build_ext", "learn2learn==0.2.0"], check=True)
+        (folder / "installed").touch()
     sys.path.append(str(folder))  # which the processes of both sides inherit

@@ -30,13 +30,17 @@ def require_onnxruntime() -> None:
 def measure_latency(network: nn.Module, example: Tensor) -> float:
     """Milliseconds for ``example``, a batch of one."""
     require_onnxruntime()
+    example = torch.rand(example.shape, generator=torch.Generator())
+    return time_model(_exported(network, example), example.numpy())
+
+
+def time_model(model: bytes, example: np.ndarray) -> float:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    example = torch.rand(example.shape, generator=torch.Generator())
-    session = onnxruntime.InferenceSession(_exported(network, example), options, ["CPUExecutionProvider"])
-    inputs, times = {session.get_inputs()[0].name: example.numpy()}, [time.perf_counter()]
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    inputs, times = {session.get_inputs()[0].name: example}, [time.perf_counter()]
     while len(times) <= LEAST_RUNS or times[-1] - times[0] < SECONDS:
         session.run(None, inputs)
         times.append(time.perf_counter())

@@ -28,6 +28,7 @@ class OptimizerConfig:
     schedule: ScheduleName = "cosine"
     lr_warmup: float = 0.0
     min_lr: float = 0.0
+    first_cycle: float = 0.0  # the share of training that has a whole schedule to itself, before another begins
 
     def __post_init__(self) -> None:
         for name, allowed in (("optimizer", get_args(OptimizerName)), ("schedule", get_args(ScheduleName))):
@@ -65,6 +66,9 @@ class OptimizerConfig:
             step, total_steps = time_share * STEPS_OF_A_TIMED_RUN, STEPS_OF_A_TIMED_RUN
         elif time_share is not None:
             step = max(step, time_share * total_steps)
+        if self.first_cycle and math.isfinite(total_steps):
+            first = self.first_cycle * total_steps
+            step, total_steps = (step, first) if step < first else (step - first, total_steps - first)
         warmup_steps = int(self.lr_warmup * total_steps) if math.isfinite(total_steps) else 0
         if step < warmup_steps:
             return min(1.0, (step + 1) / warmup_steps)

@@ -157,7 +157,8 @@ class Budget:
 
     def _trimmed(self, choices: Choices, rng: random.Random, most: float) -> Choices:
         """Of several ways to shrink it, the one that gives up least."""
-        return max((self.shrink(choices, rng, most) for _ in range(DRAWS_PER_CHILD)), key=self.usage)
+        changed = (self.space.mutated(choices, rng) for _ in range(DRAWS_PER_CHILD))
+        return max((self.shrink(child, rng, most) for child in (choices, *changed)), key=self.usage)
 
 
 def describe(measure: Measure, value: float) -> str:

@@ -1,6 +1,6 @@
 """The parameters, multiply-adds and latency of a space's children, as they would be retrained."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -51,15 +51,16 @@ class Costs:
             self._timed[key] = measure_latency(*self._built(choices))
         return self._timed[key]
 
-    def fit_latency(self, children: Iterable[Choices]) -> None:
-        """Time these children, and fit the rates to all that have been timed, by least relative error."""
-        for choices in children:
-            self.exact(choices, "latency_ms")
+    def fit_latency(self, children: Sequence[Choices]) -> None:
+        """Time these children. The rates are fitted to all that have been timed, and scaled to be right for these."""
+        times = [self.exact(choices, "latency_ms") for choices in children]
         terms = np.array([np.append(self._terms(dict(key)), 1) for key in self._timed])
         shares = terms * ROUGH_RATES / np.array(list(self._timed.values()))[:, None]
         speed, pull = np.median(shares.sum(1)), TRUST_IN_ROUGH_RATES * np.eye(len(ROUGH_RATES))
         factors, _ = nnls(np.vstack([shares / speed, pull]), np.r_[np.ones(len(shares)), pull.diagonal()])
-        self.latency_rates = (ROUGH_RATES * factors / speed).tolist()
+        rates = ROUGH_RATES * factors
+        estimates = [np.append(self._terms(choices), 1) @ rates for choices in children]
+        self.latency_rates = (rates * np.median(np.divide(times, estimates))).tolist()
 
     def _key(self, choices: Choices) -> tuple:
         return tuple((decision.name, choices[decision.name]) for decision in self._decisions)

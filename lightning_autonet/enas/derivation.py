@@ -23,12 +23,14 @@ from lightning_autonet.core.seeding import seed_from, seeded
 from lightning_autonet.core.tasks import Network, Task
 from lightning_autonet.data.batches import Batches
 from lightning_autonet.enas.decisions import Choices
+from lightning_autonet.enas.spaces import SearchSpace
 
 if TYPE_CHECKING:
     from lightning_autonet.enas.search import ENASSearch
 
 MAX_CANDIDATES = 100_000
 SCREENING_BATCHES = 4
+WIDENINGS = 4
 RACE_WARMUP, RACE_LR_SHARE = 0.1, 0.5
 Item = TypeVar("Item")
 _DERIVATIONS = count()
@@ -113,9 +115,16 @@ def _candidates(search: "ENASSearch", seed: int, rng: random.Random) -> list[Cho
     if not search.updates_done:
         return budget.random_children(wanted, rng)
     drawn = _distinct(budget.select([search.likeliest()], 1, rng) + search.sample(wanted, "derive", seed)[1:])
-    if search.cost_tolerance and len(drawn) < wanted:  # a sure controller repeats itself, which would leave no race
-        drawn += budget.select((search.space.mutated(rng.choice(drawn), rng) for _ in count()), wanted, rng)
-    return _distinct(drawn)[:wanted]
+    for _ in range(WIDENINGS if search.cost_tolerance else 0):  # a sure controller repeats itself
+        if len(drawn) < wanted:
+            drawn = _distinct(drawn + budget.select(_relatives(search.space, drawn, rng), wanted, rng))
+    return drawn[:wanted]
+
+
+def _relatives(space: SearchSpace, children: list[Choices], rng: random.Random) -> Iterator[Choices]:
+    """Two changes away, since a saving in one place must pay for a cost in another."""
+    while True:
+        yield space.mutated(space.mutated(rng.choice(children), rng), rng)
 
 
 def _distinct(children: Iterable[Choices]) -> list[Choices]:

@@ -40,7 +40,7 @@ PERPLEXITY_REWARD = 80.0  # the paper's c in c / perplexity
 CHILDREN_PER_DRAW = 64  # training steps whose children one controller call samples
 TIMED_TURNS = 10  # the least that the controller has in a search that max_time ends
 MAX_CHILDREN_PER_STEP = 1024
-WHOLE_WARMUP = 0.3
+WHOLE_WARMUP = 0.4
 
 
 class ENASSearch(ENASModule):
@@ -56,7 +56,7 @@ class ENASSearch(ENASModule):
         uniform_warmup: Share of the search in which children are drawn uniformly and the controller waits.
             At 1 this is random search with shared weights.
         whole_warmup: In a pretrained space, the share before that in which the whole network is fine-tuned. By default
-            0.3, or almost none in a run whose baseline has done that.
+            0.4, or almost none in a run whose baseline has done that.
         reward: What children are judged by on validation data. "accuracy" is the paper's, and far noisier.
         cost_tolerance: Children are trained and compared within this share below the budget, or below a usual cost if
             there is none. With None they have any cost, as in the paper.
@@ -118,9 +118,11 @@ class ENASSearch(ENASModule):
     ) -> None:
         space = MicroSpace() if space is None else space
         lr = (space.lr or 5e-3) if lr is None else lr
+        whole_share = WHOLE_WARMUP if whole_warmup is None else whole_warmup
+        whole_share = whole_share if isinstance(space, PretrainedSpace) else 0.0
         super().__init__(
             space,
-            OptimizerConfig(optimizer, lr, weight_decay, schedule, lr_warmup, min_lr),
+            OptimizerConfig(optimizer, lr, weight_decay, schedule, lr_warmup, min_lr, first_cycle=whole_share),
             Stated(num_classes or vocab_size, in_channels, image_size),
             Classification(class_weight=class_weight),
             max_grad_norm,
@@ -146,8 +148,7 @@ class ENASSearch(ENASModule):
         self.controller = Controller(space.steps(), controller)
         self.controller_updates, self.controller_every = controller_updates, controller_every
         self.uniform_warmup, self.children_per_step = uniform_warmup, children_per_step
-        whole_warmup = WHOLE_WARMUP if whole_warmup is None else whole_warmup
-        self.whole_warmup = whole_warmup if isinstance(space, PretrainedSpace) else 0.0
+        self.whole_warmup = whole_share
         self.reward, self.cost_tolerance = reward, cost_tolerance
         self.candidates, self.finalists, self.race = candidates, finalists, race
         self.build_with, self.input_side = build_with, space.input_side()

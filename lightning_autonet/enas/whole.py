@@ -13,7 +13,7 @@ from lightning_autonet.enas.costs import Costs, Measure
 from lightning_autonet.enas.inheritance import Teacher
 from lightning_autonet.enas.spaces.pretrained import ALL, PretrainedSpace
 
-TEACHER_COST = 2.5  # at most, in target costs
+TEACHER_COST = 4  # at most, in target costs
 
 
 def largest_side_within(space: PretrainedSpace, costs: Costs, limits: dict[Measure, float | None]) -> int | None:

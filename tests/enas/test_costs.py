@@ -104,7 +104,7 @@ def test_finalists_are_timed_and_a_loaded_search_keeps_its_estimates(monkeypatch
 
 def test_a_latency_that_no_child_has_is_refused_before_training():
     with pytest.raises(InputError, match="max_latency_ms is 1e-05, but the smallest network"):
-        trainer().fit(ENASSearch(MacroSpace(2, 4), max_latency_ms=1e-5), ImageDataModule(patterns()))
+        trainer().fit(ENASSearch(MacroSpace(3, 4), max_latency_ms=1e-5), ImageDataModule(patterns()))
 
 
 @pytest.mark.parametrize("metric", ["accuracy", "perplexity"])

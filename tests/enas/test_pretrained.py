@@ -34,7 +34,7 @@ def test_the_whole_child_is_timms_network_and_any_child_is_its_part_of_the_share
     model.reset_classifier(0)
     torch.testing.assert_close(shared(images, space.whole()), model((images - mean) / std), rtol=1e-3, atol=1e-3)
 
-    shared.with_classes(4)
+    shared = space.initialized(DataSpec(4), None).eval()
     choices = space.random_choices(random.Random(0))
     child = copy.deepcopy(shared).child(choices)
     torch.testing.assert_close(child(images), shared(images, choices))

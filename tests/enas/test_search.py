@@ -24,6 +24,7 @@ from lightning_autonet.enas.mutations import mutate, swap_operation
 from tests.helpers import QUICK_SEARCH, assert_same_state, patterns, random_architecture, small_job, trainer, write_text
 
 MICRO = MicroSpace(layers=1, channels=4, nodes=2)
+AS_IN_THE_PAPER = {"reward": "accuracy", "cost_tolerance": None, "race": 0.0}
 
 
 class Spoiled(nn.Module):
@@ -41,15 +42,15 @@ class Spoiled(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("space", "planted"),
+    ("space", "planted", "settings"),
     [
-        (MacroSpace(3, 8), {"layer0.op": "separable5", "layer2.op": "max_pool"}),
-        (MicroSpace(1, 6, 1), {"normal.2.left.op": "avg_pool", "reduction.2.right.op": "separable5"}),
-        (RecurrentSpace(3, 32), {"node0.op": "sigmoid", "node2.op": "relu"}),
+        (MacroSpace(3, 8), {"layer0.op": "separable5", "layer2.op": "max_pool"}, AS_IN_THE_PAPER),
+        (MicroSpace(1, 6, 1), {"normal.2.left.op": "avg_pool", "reduction.2.right.op": "separable5"}, {}),
+        (RecurrentSpace(3, 32), {"node0.op": "sigmoid", "node2.op": "relu"}, {}),
     ],
     ids=["macro", "micro", "recurrent"],
 )
-def test_the_whole_search_finds_planted_operations(space, planted):
+def test_the_whole_search_finds_planted_operations(space, planted, settings):
     class Planted(type(space)):
         def shared_network(self, spec):
             return Spoiled(super().shared_network(spec), planted)
@@ -58,7 +59,8 @@ def test_the_whole_search_finds_planted_operations(space, planted):
         data = autonet.TextDataModule(root=write_text(lines=500), batch_size=8, window=8, val_fraction=0.3)
     else:
         data = ImageDataModule(patterns(each=100), batch_size=32, val_fraction=0.3)
-    search = ENASSearch(Planted(**space.settings()), lr=0.02, controller_updates=4, candidates=5, uniform_warmup=0.4)
+    settings = {"lr": 0.02, "controller_updates": 4, "candidates": 5, "uniform_warmup": 0.4} | settings
+    search = ENASSearch(Planted(**space.settings()), **settings)
     trainer(max_epochs=12).fit(search, data)
     assert search.likeliest().items() >= planted.items()
     assert search.derive().choices.items() >= planted.items()
@@ -71,8 +73,9 @@ def searched():
     return search
 
 
-def test_derivation_ranks_every_candidate_repeats_and_changes_nothing(searched):
-    searched.candidates, searched.finalists = 12, 4
+def test_derivation_ranks_every_candidate_repeats_and_changes_nothing():
+    searched, data = small_job("search", **AS_IN_THE_PAPER | {"candidates": 12, "finalists": 4})
+    trainer(max_epochs=2).fit(searched, data)
     before = copy.deepcopy(searched.state_dict())
     architecture, ranking = searched.derive(), searched.ranking
     assert_same_state(searched, before)
@@ -192,16 +195,18 @@ def test_the_finished_network_is_the_mean_of_its_late_weights():
 
 
 @pytest.mark.parametrize("limit", ["max_params", "max_macs"])
-def test_a_budget_steers_the_search_and_binds_the_retrained_network(limit):
+@pytest.mark.parametrize("cost_tolerance", [None, 0.15])
+def test_a_budget_steers_the_search_and_binds_the_retrained_network(limit, cost_tolerance):
     def cost(architecture):
         network = architecture.build(3, in_channels=1, image_size=8, channels=16)
         return count_parameters(network) if limit == "max_params" else count_macs(network, torch.zeros(1, 1, 8, 8))
 
     space = MacroSpace(3, 4)
     costs = sorted(cost(random_architecture(space, seed)) for seed in range(30))
-    search = ENASSearch(space, build_with={"channels": 16}, candidates=8, uniform_warmup=0, **{limit: costs[1]})
+    settings = {"candidates": 8, "uniform_warmup": 0, "cost_tolerance": cost_tolerance, limit: costs[1]}
+    search = ENASSearch(space, build_with={"channels": 16}, **settings)
     trainer(max_epochs=2).fit(search, ImageDataModule(patterns()))
-    assert sorted(cost(search.architecture_of(child)) for child in search.controller(15).choices)[7] < costs[7]
+    assert sorted(cost(search.architecture_of(child)) for child in search.sample(15))[7] < costs[7]
     assert search.derive().build().stem[0].conv.out_channels == 16
     assert all(cost(search.architecture_of(candidate.choices)) <= costs[1] for candidate in search.ranking)
 

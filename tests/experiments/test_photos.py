@@ -84,9 +84,8 @@ def test_a_run_is_drawn_deployed_retrained_and_used_as_a_backbone():
 
     chosen = rows_of(folder / "front.csv")[0]
     assert float(chosen["latency_ms"]) > 0
-    again = cli(
-        f"run --config {folder}/config.yaml --retrain.architecture {folder}/{chosen['architecture']} --retrain.model.lr 0"
-    )
+    finalist = folder / chosen["architecture"]
+    again = cli(f"run --config {folder}/config.yaml --retrain.architecture {finalist} --retrain.model.lr 0")
     assert results_of(again)["macs"] == int(chosen["macs"])
     stem = "network.stem.0.weight"
     assert torch.equal(

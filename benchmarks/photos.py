@@ -1,0 +1,90 @@
+"""The preset enas/photos: against chance, against what one would do by hand, and within budgets of latency."""
+
+import csv
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from benchmarks.common import command, remembered, unpacked
+from benchmarks.photo_peers import by_hand
+from lightning_autonet.cli import main
+from lightning_autonet.core.latency import time_model
+from lightning_autonet.core.metrics import interval95
+
+Row = dict[str, Any]
+MAX_MACS, SEEDS, SEEDS_BY_HAND = 21e6, 5, 3
+LATENCY_BUDGETS = (0.4, 0.65, 1.0)
+ENTRIES = ("accuracy", "latency_ms", "macs", "image_size")
+
+
+def _preset(data: Path, work: Path, archive: str = "trashnet-small", within: str = "trashnet") -> list[object]:
+    return ["--config", "enas/photos", "--data.root", unpacked(data / f"{archive}.tar.xz", work) / within]
+
+
+def _row(name: str, measure: str, ours: list[float], baseline: list[float]) -> Row:
+    """From accuracies that are paired by seed."""
+    leads = [own - other for own, other in zip(ours, baseline, strict=True)]
+    means = {"ours": fmean(ours), "baseline": fmean(baseline), "ratio": fmean(ours) / fmean(baseline)}
+    spread = {"lead": fmean(leads), "lead_ci95": interval95(leads), "accuracies": ours, "baselines": baseline}
+    return {"name": name, "measure": measure, **means, **spread}
+
+
+def trashnet(data: Path, work: Path) -> list[Row]:
+    study = ["--model.max_macs", MAX_MACS, "--study.seeds", SEEDS, "--study.random", 1, "--study.uniform", "false"]
+    folder, _ = command("compare", work / "trashnet", *_preset(data, work), *study)
+    with (folder / "runs.csv").open() as file:
+        runs = list(csv.DictReader(file))
+
+    def column(arm: str, name: str, scale: float = 1) -> list[float]:
+        return [scale * float(run[name]) for run in runs if run["arm"] == arm]
+
+    ours, rows = column("enas", "test/accuracy", 100), []
+    for name, arm in {"trashnet": "random", "trashnet-baseline": "baseline"}.items():
+        row = _row(name, f"test accuracy, against the study's arm {arm}", ours, column(arm, "test/accuracy", 100))
+        rows.append(row | {f"baseline_{cost}": fmean(column(arm, cost)) for cost in ("latency_ms", "macs")})
+    rows[0] |= {name: fmean(column("enas", name)) for name in ("latency_ms", "macs", "seconds")}
+
+    rivals = [
+        remembered(work / f"by-hand-{seed}.json", by_hand, folder / f"enas-seed{seed}", work)
+        for seed in range(SEEDS_BY_HAND)
+    ]
+    for name in rivals[0]:
+        theirs = {key: [rival[name][key] for rival in rivals] for key in rivals[0][name]}
+        row = _row(f"trashnet-{name}", f"test accuracy, against {name}", ours[: len(rivals)], theirs.pop("accuracy"))
+        rows.append(row | {f"baseline_{key}": fmean(values) for key, values in theirs.items()})
+    return rows
+
+
+def _against_its_baseline(name: str, root: Path, *options: object) -> tuple[Path, Row]:
+    folder, results = command("run", root, *options)
+    scores = ([100 * results[name]] for name in ("test/accuracy", "baseline/accuracy"))
+    row = _row(name, "test accuracy of the delivered network, against the run's own baseline; one run", *scores)
+    row |= {f"{entry}/{key}": results[f"{entry}/{key}"] for entry in ("searched", "baseline") for key in ENTRIES}
+    return folder, row | {key: results[key] for key in ("delivered", "seconds", "test/count", "test/accuracy_ci95")}
+
+
+def trashnet_latency(data: Path, work: Path) -> list[Row]:
+    """The preset as it is, and then with each budget. Latencies are of the files that ``export`` writes."""
+    rows = []
+    for budget in (None, *LATENCY_BUDGETS):
+        name = f"trashnet-latency-{budget}" if budget else "trashnet-latency"
+        options = [*_preset(data, work), *(["--model.max_latency_ms", budget] if budget else [])]
+        folder, row = _against_its_baseline(name, work / name, *options)
+        main(["export", "--ckpt_path", str(folder), "--output", str(exported := work / f"{name}.onnx")])
+        shape = onnxruntime.InferenceSession(exported).get_inputs()[0].shape
+        image = np.random.default_rng(0).random((1, *shape[1:]), np.float32)
+        rows.append(row | {"max_latency_ms": budget, "export_latency_ms": time_model(exported.read_bytes(), image)})
+    return rows
+
+
+def cifar10(data: Path, work: Path) -> list[Row]:
+    options = [*_preset(data, work, "cifar10-jpeg", ""), "--model.max_macs", MAX_MACS, "--data.train_fraction", 0.1]
+    return [_against_its_baseline("photos-cifar10", work / "photos-cifar10", *options)[1]]
+
+
+def tiny_imagenet(data: Path, work: Path) -> list[Row]:
+    options = [*_preset(data, work, "tiny-imagenet-100", ""), "--model.max_macs", MAX_MACS]
+    return [_against_its_baseline("photos-tiny-imagenet", work / "photos-tiny-imagenet", *options)[1]]
