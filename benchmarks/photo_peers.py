@@ -40,7 +40,7 @@ def by_hand(run: Path, work: Path) -> dict[str, dict[str, float]]:
         return data
 
     started, full = time.process_time(), data_at(FULL_SIDE)
-    model = timm.create_model(search["space"]["init_args"]["backbone"], True, num_classes=full.spec.num_classes)
+    model: Any = timm.create_model(search["space"]["init_args"]["backbone"], True, num_classes=full.spec.num_classes)
     normalize = autonet.Normalize(autonet.DataSpec(mean=model.pretrained_cfg["mean"], std=model.pretrained_cfg["std"]))
     whole = nn.Sequential(normalize, model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     steps, recipe = FULL_EPOCHS * len(full.train_dataloader()), config["retrain"]["model"]
@@ -61,10 +61,11 @@ def fine_tuned(
     optimizer = torch.optim.AdamW(network.parameters(), weight_decay=recipe["weight_decay"], fused=True)
     batches, started = data.train_dataloader(), time.process_time()
     step, best = 0, (0.0, network.state_dict())
+    peak: Any = recipe["lr"] or autonet.PretrainedSpace.lr
     while (share := share_done(step, time.process_time() - started)) < 1:
         images, labels = batches.dataset[step]
         factor = min(share / recipe["lr_warmup"], (1 + math.cos(math.pi * share)) / 2)
-        optimizer.param_groups[0]["lr"] = factor * (recipe["lr"] or autonet.PretrainedSpace.lr)
+        optimizer.param_groups[0]["lr"] = factor * peak
         optimizer.zero_grad()
         F.cross_entropy(network(images), labels, label_smoothing=recipe["label_smoothing"]).backward()
         optimizer.step()

@@ -43,7 +43,7 @@ def _kept_widths(backbone: str, choices: Choices) -> "Figure":
     axes, side = figure.subplots(), choices["image_size"]
     axes.bar(list(parts), 1, color="#eeeeee")
     shares = [0 if option == SKIP else float(Fraction(option)) for option in parts.values()]
-    axes.bar_label(axes.bar(list(parts), shares, color=PALETTE[0]), parts.values(), fontsize=8)
+    axes.bar_label(axes.bar(list(parts), shares, color=PALETTE[0]), list(parts.values()), fontsize=8)
     axes.set(title=f"{backbone} at {side} × {side} pixels", ylabel="share of channels kept", ylim=(0, 1.12))
     axes.tick_params("x", labelrotation=90)
     return figure

@@ -27,7 +27,7 @@ def largest_side_within(space: PretrainedSpace, costs: Costs, limits: dict[Measu
 
 
 def side_to_warm_up_at(space: PretrainedSpace, budget: Budget) -> int:
-    targets = {measure: target for measure, target in budget.targets.items() if measure != "parameters"}
+    targets: dict[Measure, float] = {m: target for m, target in budget.targets.items() if m != "parameters"}
     fitting = [side for side in space.sides() if budget.usage(space.whole(side), targets) <= TEACHER_COST]
     return max(fitting, default=space.sides()[0])
 

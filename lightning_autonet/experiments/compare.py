@@ -68,7 +68,7 @@ def compare_job(job: Job) -> Result:
     _check_options(job)
     config = method.prepare({name: value for name, value in job.config.items() if name != "study"})
     begun = RunFolder.around(Path(job.ckpt_path).expanduser()) if job.ckpt_path else None
-    config = method.plan(config, begun and begun.saved_config(), make)
+    config = method.plan(config, begun.saved_config() if begun else None, make)
     job = job.with_config(method.plan(job.config, config, make))
     seeds = range(config["seed_everything"], config["seed_everything"] + study["seeds"])
     planned = [method.trials(config | {"seed_everything": seed}, study, make) for seed in seeds]

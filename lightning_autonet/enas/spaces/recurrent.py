@@ -86,7 +86,7 @@ class RecurrentSpace(SearchSpace):
         activations = {f"node{i}.op": name for i, (_, name) in enumerate(cell)}
         return activations | {f"node{i}.input": source for i, (source, _) in enumerate(cell) if i}
 
-    def cheapest(self, cost: Callable[[Choices], int]) -> Choices:
+    def cheapest(self, cost: Callable[[Choices], float]) -> Choices:
         return self.choices_of([(0, "tanh")] * self.nodes)  # all cells cost the same
 
     def shared_network(self, spec: DataSpec) -> nn.Module:
