@@ -17,14 +17,13 @@ if TYPE_CHECKING:
 PALETTE = ("#a6cee3", "#b2df8a", "#fdbf6f", "#cab2d6", "#fb9a99", "#ffff99")
 PLAIN = "#eeeeee"
 ROW_INCHES = 0.55
-TITLE_INCHES = 0.4
 FORMATS = (".svg", ".png", ".pdf")
 
 
-def new_figure(width: float, height: float, constrained: bool = True) -> "Figure":
+def new_figure(width: float, height: float) -> "Figure":
     from matplotlib.figure import Figure  # slow to import, and most commands draw late or never
 
-    return Figure(figsize=(width, height), layout="constrained" if constrained else None)
+    return Figure(figsize=(width, height), layout="constrained")
 
 
 def literal(text: str) -> str:
@@ -59,10 +58,8 @@ def draw_graphs(graphs: dict[str, nx.DiGraph], column_inches: float = 0.95) -> "
     layouts = [_layout(graph) for graph in graphs.values()]
     widths = [2 * max(x for x, _ in places.values()) + 2 for places in layouts]
     rows = max(1 - y for places in layouts for _, y in places.values())
-    height = ROW_INCHES * rows + TITLE_INCHES
-    figure = new_figure(column_inches * sum(widths), height, constrained=False)  # or each arrow is routed again
-    margins = {"left": 0, "right": 1, "bottom": 0, "top": 1 - TITLE_INCHES / height, "wspace": 0}
-    panels = figure.subplots(1, len(graphs), squeeze=False, width_ratios=widths, gridspec_kw=margins)[0]
+    figure = new_figure(column_inches * sum(widths), ROW_INCHES * rows + 0.6)
+    panels = figure.subplots(1, len(graphs), squeeze=False, width_ratios=widths)[0]
     for axes, (title, graph), places, width in zip(panels, graphs.items(), layouts, widths, strict=True):
         axes.set(title=literal(title), xlim=(-width / 2, width / 2), ylim=(0.5 - rows, 0.5))
         axes.set_axis_off()
