@@ -138,11 +138,24 @@ def read_json(path: Path) -> Any:
         raise _too_deep(path) from error
 
 
+class _LoaderWithoutRepeats(yaml.SafeLoader):
+    """PyYAML would keep only the last of two sections of one name."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"):
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+            seen.add(key.value)
+        return node
+
+
 def parse_yaml(text: str, name: object) -> Any:
     try:
-        return _shallow(yaml.safe_load(text), name)
+        return _shallow(yaml.load(text, _LoaderWithoutRepeats), name)
     except yaml.YAMLError as error:
-        raise InputError(f"{name} is not valid YAML. Correct it:\n{error}") from error
+        remedy = "Replace its no-break spaces with plain ones" if "\xa0" in text else "Correct it"
+        raise InputError(f"{name} is not valid YAML. {remedy}:\n{error}") from error
     except RecursionError as error:
         raise _too_deep(name) from error
 

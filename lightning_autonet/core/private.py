@@ -1,4 +1,7 @@
-"""Every reach into the private attributes of Lightning and torch, in one place to check when they change."""
+"""Reaches into the private attributes of Lightning and torch, in one place to check when they change.
+
+The only others are in ``kernels.is_unobserved``, which networks call without importing Lightning.
+"""
 
 import copy
 from collections.abc import Callable

@@ -17,6 +17,7 @@ TRAINER_DEFAULTS = {
     "num_sanity_val_steps": 0,
     "log_every_n_steps": 10,
 }
+_ADVICE = "See --help for the options."
 _ABOUT_UNIONS = re.compile(
     r"Union subtypes|Subtypes: |Errors:$|'NoneType'>$|Given value( type:|: (\{|Nested|Namespace))"
 )
@@ -31,8 +32,8 @@ class Parser(ArgumentParser):
         """One message, without the page of usage that would bury it."""
         if not self.exit_on_error:  # jsonargparse's own trials of the types that a value may have
             super().error(message, ex)
-        message = "\n".join(line for line in message.splitlines() if not _ABOUT_UNIONS.search(line))
-        raise UsageError(f"{message}\nSee --help for the options.") from None
+        lines = [line for line in message.splitlines() if not _ABOUT_UNIONS.search(line) and line.strip() != _ADVICE]
+        raise UsageError("\n".join([*lines, _ADVICE])) from None  # a value in a file comes through here twice
 
     def plain(self, parsed: Namespace) -> Config:
         return yaml.safe_load(self.dump(parsed, skip_unset=False))

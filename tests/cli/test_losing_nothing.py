@@ -170,6 +170,19 @@ def test_null_is_refused_where_settings_are_needed(refusal, option):
     assert f"{option.split('.')[1]} is empty" in refusal(f"run --config enas/digits --{option} null")
 
 
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("trainer:\n  max_epochs: 1\ntrainer:\n  devices: 1\n", r"'trainer' is given twice\s.*line 3"),
+        ("seed_everything:\xa01\ntrainer: {devices: 1}\n", "no-break spaces"),
+        ("model: {init_args: {optimizer: AdamW}}", r"'adamw'.*AdamW\nSee --help for the options.\n\Z"),
+    ],
+)
+def test_a_mistyped_file_gets_its_cause(refusal, content, cause):
+    Path("mine.yaml").write_text(content, encoding="utf-8")
+    assert re.search(cause, refusal("run --config randwire/digits --config mine.yaml"))
+
+
 def test_null_may_be_written_for_an_optional_section():
     Path("mine.yaml").write_text("model: {init_args: {space: null}}")
     assert Job.parse(["enas/digits", "mine.yaml"], None).config["model"]["init_args"]["space"] is None

@@ -193,7 +193,7 @@ def test_a_config_saved_on_windows_works():
         ("--config enas/digits --retrain.model.lr -1", "lr must be at least 0"),
         ("--config enas/digits --retrain.data.split_seed 1", "but not split_seed"),
         ("--config enas/digits --model.max_params 10", "smallest network"),
-        ("--config enas/digits --trainer.gradient_clip_algorithm tight", "gradient_clip_algorithm tight is invalid"),
+        ("--config enas/digits --trainer.gradient_clip_algorithm tight", "tight is invalid"),
         ("--config randwire/digits --generator.wiring.k 3", "even k"),
         ("--config randwire/digits --model.chanels 3", "chanels"),
         ("--config randwire/digits --ckpt_path none.ckpt", "Cannot read the checkpoint"),
