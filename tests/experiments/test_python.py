@@ -147,7 +147,7 @@ FOURTH = {
 
 
 def test_a_fourth_kind_of_module_gets_run_and_a_report_from_the_command():
-    Path("mine.yaml").write_text(yaml.safe_dump(FOURTH))
+    Path("mine.yaml").write_text(yaml.safe_dump(FOURTH | {"seed_everything": torch.initial_seed()}))
     subprocess.run([*COMMAND, "run", "--config", "mine.yaml"], check=True)  # a process that has not imported it yet
     [folder] = Path("runs").glob("perceptron-*")
     assert results_of(folder)["test/accuracy"] > 0.8
@@ -158,6 +158,6 @@ def test_a_fourth_kind_of_module_gets_run_and_a_report_from_the_command():
 
 
 def test_a_fourth_kind_of_module_is_compared_with_its_own_baseline():
-    results = autonet.compare(FOURTH, {"study.seeds": 2}).results
+    results = autonet.compare(FOURTH, {"study.seeds": 2, "seed_everything": 2 * torch.initial_seed()}).results
     assert results["Perceptron/test/accuracy"] > 0.8 > 0.5 > results["narrow/test/accuracy"]
     assert "narrow" in results["verdict/narrow"]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign, box_iou
 
 from benchmarks import plain
@@ -151,11 +152,12 @@ def test_a_faster_rcnn_overfits_a_few_boxes():
     backbone.out_channels = 16
     detector = FasterRCNN(
         backbone,
-        num_classes=3,
         min_size=32,
         max_size=32,
         rpn_anchor_generator=AnchorGenerator(((8,), (12,), (16,)), ((1.0,),) * 3),
         box_roi_pool=MultiScaleRoIAlign(["0", "1", "2"], 3, 2),
+        box_head=TwoMLPHead(16 * 3 * 3, 128),
+        box_predictor=FastRCNNPredictor(128, num_classes=3),
         rpn_post_nms_top_n_train=32,
         rpn_post_nms_top_n_test=32,
     )
@@ -163,7 +165,7 @@ def test_a_faster_rcnn_overfits_a_few_boxes():
     for number, (x, y) in enumerate([(2, 3), (15, 4), (6, 17), (18, 16)]):
         images[number, number % 2, y : y + 12, x : x + 12] = 1
         targets.append({"boxes": torch.tensor([[x, y, x + 12.0, y + 12]]), "labels": torch.tensor([1 + number % 2])})
-    optimizer = torch.optim.Adam(detector.parameters(), 1e-3)
+    optimizer = torch.optim.Adam(detector.parameters(), 3e-3, foreach=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 150)  # or else the boxes never settle
     for _ in range(150):
         optimizer.zero_grad()
