@@ -52,8 +52,9 @@ def require_distinct(names: Iterable[str]) -> None:
     """Cat and cat are one class typed twice, or two that Windows and macOS cannot keep apart."""
     seen: dict[str, str] = {}
     for name in names:
-        if (other := seen.setdefault(re.sub(r"(?<=\d)[.,]0+$", "", name.strip().casefold()), name)) != name:
+        plain = re.sub(r"(?<=\d)[.,]0+$|(?<=\w)\.$", "", unicodedata.normalize("NFKC", name).strip().casefold())
+        if (other := seen.setdefault(plain, name)) != name:
             raise InputError(
-                f"The classes {other!r} and {name!r} differ only in case, spacing or decimal zeros. Spell them alike "
+                f"The classes {other!r} and {name!r} differ only in case, spacing or punctuation. Spell them alike "
                 "if they are one class, or rename one if they are two."
             )

@@ -50,7 +50,8 @@ class FileIndex:
 def _loose_name(name: str) -> str:
     name = unicodedata.normalize("NFC", name).casefold()
     stem = name.rpartition(".")[0] if name.endswith(IMAGE_SUFFIXES) else name
-    return stem.lstrip("0") or "0" if stem.isdecimal() else stem  # spreadsheets turn 007 into 7
+    number = stem.removesuffix(".0")  # spreadsheets turn 007 into 7, and pandas into 7.0
+    return number.lstrip("0") or "0" if number.isdecimal() else stem
 
 
 def _agreement(file: str, folders: list[str], name: str) -> tuple[int, bool, bool]:
@@ -200,6 +201,8 @@ def list_table(path: Path, root: Folder, group_by: str | None) -> Listing:
         raise InputError(f"Most images that {path} lists are not under {root.path}. Check --data.root.")
 
     notes = [f"{counted(len(items), 'image')} {reason}: {first_few(items, 3)}" for reason, items in left_out.items()]
+    if not any(splits.values()):
+        raise InputError(f"{path} gives no image a label: there are {notes[0]}. Fill in its label column.")
     origins = dict.fromkeys(splits, path.name)
     if split_column is None:
         splits, origins = _splits_by_folder(splits["train"])

@@ -146,6 +146,7 @@ def test_an_unlabelled_folder_beside_the_splits_is_left_out_and_named(unlabelled
         ("fold1/cat fold1/dog fold2/cat fold2/dog", "fold1 may be a class, or hold the classes cat, dog"),
         ("archive/cat archive/dog samples", "archive may be a class, or hold the classes cat, dog"),
         ("1 1.0 2", "'1' and '1.0' differ only"),
+        ("cat cat. dog", "'cat' and 'cat.' differ only"),
         ("images masks", "masks may hold the masks"),
         ("train/a train/b car/a car/b", "may be the training split, or a class"),
         ("train/cat train/dog test/Cat test/dog", "differ only in case"),
