@@ -83,8 +83,21 @@ def find_copies(images: np.ndarray) -> np.ndarray:
     """A number for each fingerprint, which copies of one picture share."""
     _, firsts, file_of = np.unique(images["digest"], return_index=True, return_inverse=True)
     sketched = np.flatnonzero(images["encoding"][firsts])
-    pairs = sketched[_near_pairs(images[firsts[sketched]])]
-    return components(len(firsts), pairs)[file_of]
+    twins = sketched[_first_twins(images["sketch"][firsts[sketched]])]
+    distinct = np.unique(twins)
+    pairs = [np.stack([sketched, twins], axis=1), distinct[_near_pairs(images[firsts[distinct]])]]
+    return components(len(firsts), np.concatenate(pairs))[file_of]
+
+
+def _first_twins(sketches: np.ndarray) -> np.ndarray:
+    """For each sketch, the first equal one: any number of files may differ only in their metadata.
+
+    A flat sketch has no twin, since fine patterns of every kind give it.
+    """
+    rows = np.ascontiguousarray(sketches).view(f"V{SKETCH_SIZE * sketches.itemsize}").ravel()
+    _, firsts, kind_of = np.unique(rows, return_index=True, return_inverse=True)
+    has_shapes = np.abs(sketches[:, 1 : SHAPES**2]).max(axis=1) > OTHER_ENCODING
+    return np.where(has_shapes, firsts[kind_of], np.arange(len(sketches)))
 
 
 def components(count: int, pairs: np.ndarray) -> np.ndarray:

@@ -40,6 +40,12 @@ def test_copies_stay_in_one_split_also_when_saved_again_or_resized():
     assert [len(own) for own in splits] == [98, 14, 28]
 
 
+def test_any_number_of_files_that_differ_only_in_metadata_are_one_picture():
+    for number in range(60):
+        save(f"set/{number % 2}/{number % 4}-{number}.jpg", photo(number % 4), comment=str(number))
+    assert sorted(sorted({name[0] for name in files}) for files in pictures_in()) == [["0"], ["1"], ["2"], ["3"]]
+
+
 def stripes(random, number):
     return (np.indices((32, 32))[number % 2] + random.integers(8)) // 4 % 2 * 120 + random.integers(0, 100, (32, 32))
 
