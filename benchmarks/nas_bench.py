@@ -20,14 +20,17 @@ from lightning_autonet.core.metrics import interval95
 from lightning_autonet.enas.decisions import Choices
 from lightning_autonet.experiments.quiet import quietly
 
-SEEDS = range(8)  # tuning used 100 and up
 BUDGETS = {"nas-bench-macro": 40e6, "nas-bench-macro-50": 50e6}
+SEEDS = {40e6: range(8), 50e6: range(4)}  # tuning used 100 and up, and only the first budget
 STAGES = (2, 3, 3)
 BLOCKS = {"1": (3, 3), "2": (6, 5)}  # expansion and kernel; "0" is the identity
 # The shared weights are narrow and see small images, but costs are counted on the benchmark's own network.
-SEARCH: dict[str, Any] = {"controller_every": 20, "controller_updates": 2, "candidates": 40, "race": 0.1}
-DATA: dict[str, Any] = {"train_fraction": 0.4, "val_fraction": 0.04, "batch_size": 64, "image_size": 32}
-WIDTH, EPOCHS = 0.25, 4
+SPACE: dict[str, Any] = {"width": 0.25, "side": 16}
+RETRAINED = {"width": 1.0, "side": 32}
+SEARCH: dict[str, Any] = {"cost_tolerance": 0.1, "uniform_warmup": 0.5, "controller_every": 50, "controller_updates": 2}
+SEARCH |= {"lr": 0.01, "candidates": 40, "finalists": 6, "race": 0.04}
+DATA: dict[str, Any] = {"val_fraction": 0.04, "batch_size": 64, "image_size": 32}
+STEPS = 5000
 
 
 @dataclass(frozen=True)
@@ -94,10 +97,10 @@ def searched(images: autonet.ImageDataModule, max_macs: float, seed: int) -> dic
     started = time.process_time()
     seed_everything(seed, verbose=False)
     images.order_seed = seed
-    search = autonet.ENASSearch(BenchmarkSpace(WIDTH), build_with={"width": 1.0}, max_macs=max_macs, **SEARCH)
+    search = autonet.ENASSearch(BenchmarkSpace(**SPACE), build_with=RETRAINED, max_macs=max_macs, **SEARCH)
     silent: dict[str, Any] = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     with quietly():
-        Trainer(max_epochs=EPOCHS, limit_val_batches=0, enable_model_summary=False, devices=1, **silent).fit(
+        Trainer(max_steps=STEPS, limit_val_batches=0, enable_model_summary=False, devices=1, **silent).fit(
             search, images
         )
     search.derive()
@@ -108,7 +111,7 @@ def searched(images: autonet.ImageDataModule, max_macs: float, seed: int) -> dic
 def run(data: Path, work: Path) -> list[dict[str, Any]]:
     images = autonet.ImageDataModule("cifar10", unpacked(data / "cifar10-jpeg.tar.xz", work), **DATA)
     searches = {
-        name: [remembered(work / f"{name}-{seed}.json", searched, images, budget, seed) for seed in SEEDS]
+        name: [remembered(work / f"{name}-{seed}.json", searched, images, budget, seed) for seed in SEEDS[budget]]
         for name, budget in BUDGETS.items()
     }
     table = json.loads(lzma.decompress((data / "nas-bench-macro_cifar10.json.xz").read_bytes()))
