@@ -24,8 +24,8 @@ FULL_SIDE, FULL_EPOCHS = 128, 5
 PRUNING_STEPS, BATCHES_FOR_IMPORTANCE = 50, 10
 
 
-def by_hand(run: Path, work: Path) -> dict[str, dict[str, float]]:
-    """Both rivals start from the whole network at full size, and then have what is left of the run's time."""
+def by_hand(run: Path, seconds: float, work: Path) -> dict[str, dict[str, float]]:
+    """Both rivals start from the whole network at full size. The first then has what is left of ``seconds``."""
     config, results = (yaml.safe_load((run / name).read_text()) for name in ("config.yaml", "results.json"))
     settings, search = config["data"]["init_args"], config["model"]["init_args"]
     seed_everything(config["seed_everything"], verbose=False)
@@ -40,18 +40,19 @@ def by_hand(run: Path, work: Path) -> dict[str, dict[str, float]]:
         return data
 
     started, full = time.process_time(), data_at(FULL_SIDE)
-    model: Any = timm.create_model(search["space"]["init_args"]["backbone"], True, num_classes=full.spec.num_classes)
+    model: Any = timm.create_model(search["space"]["init_args"]["backbone"], True)
+    model.reset_classifier(full.spec.num_classes)  # since the head that create_model makes starts far too large
     normalize = autonet.Normalize(autonet.DataSpec(mean=model.pretrained_cfg["mean"], std=model.pretrained_cfg["std"]))
     whole = nn.Sequential(normalize, model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     steps, recipe = FULL_EPOCHS * len(full.train_dataloader()), config["retrain"]["model"]
     scores = {"whole": fine_tuned(whole, full, recipe, lambda step, _: step / steps)}
-    left = results["seconds"] - (time.process_time() - started)
+    left = seconds - (time.process_time() - started)
 
     small = data_at(results["baseline/image_size"])
-    scores["smaller-images"] = fine_tuned(copy.deepcopy(whole), small, recipe, lambda _, seconds: seconds / left)
+    scores["smaller-images"] = fine_tuned(copy.deepcopy(whole), small, recipe, lambda _, spent: spent / left)
     data = data_at(results["searched/image_size"])
     prune(whole, data, search["max_macs"], work)
-    return scores | {"torch-pruning": fine_tuned(whole, data, recipe, lambda _, seconds: seconds / left)}
+    return scores | {"torch-pruning": fine_tuned(whole, data, recipe, lambda step, _: step / (2 * steps))}
 
 
 def fine_tuned(

@@ -1,6 +1,7 @@
 """The preset enas/photos: against chance, against what one would do by hand, and within budgets of latency."""
 
 import csv
+import time
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -32,9 +33,17 @@ def _row(name: str, measure: str, ours: list[float], baseline: list[float]) -> R
     return {"name": name, "measure": measure, **means, **spread}
 
 
+def _study(data: Path, work: Path) -> dict[str, Any]:
+    """Also the share of the clock's time that was the processor's, so that the rivals can be given as much."""
+    options = ["--model.max_macs", MAX_MACS, "--study.seeds", SEEDS, "--study.random", 1, "--study.uniform", "false"]
+    processor, clock = time.process_time(), time.monotonic()
+    folder, _ = command("compare", work / "trashnet", *_preset(data, work), *options)
+    return {"folder": folder.name, "load": (time.process_time() - processor) / (time.monotonic() - clock)}
+
+
 def trashnet(data: Path, work: Path) -> list[Row]:
-    study = ["--model.max_macs", MAX_MACS, "--study.seeds", SEEDS, "--study.random", 1, "--study.uniform", "false"]
-    folder, _ = command("compare", work / "trashnet", *_preset(data, work), *study)
+    study = remembered(work / "trashnet.json", _study, data, work)
+    folder = work / "trashnet" / study["folder"]
     with (folder / "runs.csv").open() as file:
         runs = list(csv.DictReader(file))
 
@@ -45,10 +54,11 @@ def trashnet(data: Path, work: Path) -> list[Row]:
     for name, arm in {"trashnet": "random", "trashnet-baseline": "baseline"}.items():
         row = _row(name, f"test accuracy, against the study's arm {arm}", ours, column(arm, "test/accuracy", 100))
         rows.append(row | {f"baseline_{cost}": fmean(column(arm, cost)) for cost in ("latency_ms", "macs")})
-    rows[0] |= {name: fmean(column("enas", name)) for name in ("latency_ms", "macs", "seconds")}
+    seconds = fmean(column("enas", "seconds", study["load"]))
+    rows[0] |= {"cpu_seconds": seconds} | {cost: fmean(column("enas", cost)) for cost in ("latency_ms", "macs")}
 
     rivals = [
-        remembered(work / f"by-hand-{seed}.json", by_hand, folder / f"enas-seed{seed}", work)
+        remembered(work / f"by-hand-{seed}.json", by_hand, folder / f"enas-seed{seed}", seconds, work)
         for seed in range(SEEDS_BY_HAND)
     ]
     for name in rivals[0]:
@@ -67,11 +77,12 @@ def _against_its_baseline(name: str, root: Path, *options: object) -> tuple[Path
 
 
 def trashnet_latency(data: Path, work: Path) -> list[Row]:
-    """The preset as it is, and then with each budget. Latencies are of the files that ``export`` writes."""
+    """The preset as it is, and then briefly with each budget. Latencies are of the files that ``export`` writes."""
     rows = []
     for budget in (None, *LATENCY_BUDGETS):
         name = f"trashnet-latency-{budget}" if budget else "trashnet-latency"
-        options = [*_preset(data, work), *(["--model.max_latency_ms", budget] if budget else [])]
+        brief = ["--trainer.max_epochs", 1, "--retrain.trainer.max_epochs", 1, "--retrain.keep_searched", "true"]
+        options = [*_preset(data, work), *(["--model.max_latency_ms", budget, *brief] if budget else [])]
         folder, row = _against_its_baseline(name, work / name, *options)
         main(["export", "--ckpt_path", str(folder), "--output", str(exported := work / f"{name}.onnx")])
         shape = onnxruntime.InferenceSession(exported).get_inputs()[0].shape

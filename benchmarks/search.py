@@ -12,11 +12,13 @@ REDUCED = {
     "data.augment": "{shift: 0.07, flip: true}",
     "retrain.model.build_with": "{layers: 2, channels: 12}",
     "retrain.model.lr": 0.01,
-    "retrain.trainer.max_epochs": 5,
-    "retrain.trainer.check_val_every_n_epoch": 5,
-    "trainer.check_val_every_n_epoch": 10,
-    "study.seeds": 3,
-    "study.random": 2,
+    "retrain.trainer.max_epochs": 3,
+    "retrain.trainer.check_val_every_n_epoch": 3,
+    "trainer.max_epochs": 5,
+    "trainer.check_val_every_n_epoch": 5,
+    "study.seeds": 8,
+    "study.random": 1,
+    "study.uniform": "false",
 }
 
 
@@ -34,5 +36,5 @@ def run(data: Path, work: Path) -> list[dict[str, Any]]:
             "verdict": results[f"verdict/{arm}"],
             "study": {name: value for name, value in results.items() if name.startswith(("enas/", arm, "search/"))},
         }
-        for arm in ("random", "uniform-search")
+        for arm in ["random"]
     ]

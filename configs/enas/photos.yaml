@@ -8,8 +8,10 @@ model:
     controller: {samples: 8, bias_lr: 0.2}
     controller_updates: 1
     uniform_warmup: 0.1
-    candidates: 12
+    candidates: 16
     finalists: 3
+    race: 0.05
+    lr_warmup: 0.1
 data:
   class_path: lightning_autonet.ImageDataModule
   init_args:

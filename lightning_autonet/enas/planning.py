@@ -27,7 +27,7 @@ USUAL_IMAGES, USUAL_EPOCHS, MOST_EPOCHS = 2000, 5, 20  # epochs fall with the ro
 PIXELS_ON_A_CPU = USUAL_IMAGES * USUAL_EPOCHS * USUAL_LARGEST_SIDE**2  # in one training, if no budget asks for more
 MOST_ENLARGEMENT = 3  # pretrained networks do better on enlarged images than on tiny ones
 MOST_SIDE_OVER_BASELINE = 2  # beyond it, a child within the budget would have almost no channels left
-CONTROLLER_TURNS = 40
+CONTROLLER_TURNS = 60
 WARMUP_FOR_IMPORTANCE = 0.03
 UNKNOWN_DATA = DataSpec(1000, 3, (224, 224), class_counts=(USUAL_IMAGES,))  # of a DataModule that is not ours
 
@@ -71,16 +71,18 @@ def _plan(config: Config, make: Factory, is_on_cpu: bool, with_baseline: bool) -
         say("note: the whole network exceeds the budget at every image size, so there is no baseline")
 
     baseline = given.get("baseline_size", (with_baseline and baseline) or 0)
-    batches = max(1, images // getattr(data, "batch_size", 32)) * max(1, given.get("search_epochs", epochs))
+    warmup = given.get("whole_warmup", WARMUP_FOR_IMPORTANCE if baseline >= max_size else search.whole_warmup)
+    search_epochs = given.get("search_epochs", round(epochs / (1 - warmup)))  # the children get `epochs` of them
+    batches = max(1, images // getattr(data, "batch_size", 32)) * max(1, search_epochs)
     say(
-        f"plan: images of up to {max_size} pixels; {counted(given.get('search_epochs', epochs), 'epoch')} of search, "
+        f"plan: images of up to {max_size} pixels; {counted(search_epochs, 'epoch')} of search, "
         f"and {given.get('epochs', epochs)} of fine-tuning"
     )
     return {
         "max_size": max_size,
-        "whole_warmup": WARMUP_FOR_IMPORTANCE if baseline >= max_size else search.whole_warmup,
+        "whole_warmup": warmup,
         "controller_every": max(1, batches // CONTROLLER_TURNS),
-        "search_epochs": epochs,
+        "search_epochs": search_epochs,
         "epochs": epochs,
         "baseline_size": baseline,
     }

@@ -172,4 +172,4 @@ def test_real_weights_learn_in_the_planned_time(downloads):
         "run --config enas/photos --data.root photos --model.max_macs 8e6 --model.candidates 4 --model.finalists 2"
     )
     assert results_of(folder)["test/accuracy"] > 0.8
-    assert yaml.safe_load((folder / "config.yaml").read_text())["trainer"]["max_epochs"] == 20
+    assert yaml.safe_load((folder / "config.yaml").read_text())["retrain"]["trainer"]["max_epochs"] == 20
