@@ -50,7 +50,8 @@ class OptimizerConfig:
         parameters, trainer = list(module.network.parameters()), module.trainer
         if not any(parameter.requires_grad for parameter in parameters):
             raise InputError("Every weight is frozen, so there is nothing to train. Unfreeze some, or only test.")
-        config = replace(self, lr=module.hparams.get("lr", self.lr))  # where Lightning's Tuner leaves its choice
+        tuned = module.hparams.get("lr")  # where Lightning's Tuner leaves its choice; None leaves it to the module
+        config = self if tuned is None else replace(self, lr=tuned)
         optimizer = config.build(parameters)
         total, per_epoch = planned_steps(trainer), trainer.num_training_batches / trainer.accumulate_grad_batches
         module.progress.time_share = None if time_share(trainer) is None else 0.0
