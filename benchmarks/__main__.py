@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import controller, fewshot, language, nas_bench, photos, search, speed, wiring
+from benchmarks import controller, fewshot, labelling, language, nas_bench, photos, search, speed, wiring
 from lightning_autonet.core.files import read_json, write_json
 from lightning_autonet.experiments.tracking import tracked
 
@@ -38,6 +38,7 @@ BENCHMARKS: dict[str, dict[str, Part]] = {
         "matching-omniglot-long": fewshot.omniglot_long,
         "matching-ptb": fewshot.treebank,
         "matching-tiny-imagenet": fewshot.tiny_imagenet,
+        "matching-photos": labelling.run,
     },
 }
 

@@ -11,7 +11,12 @@ PAPER_TREEBANK = {"5way1shot": 0.324, "5way2shot": 0.361, "5way3shot": 0.382}
 TINY_IMAGENET = {
     "conv4": [],
     "conv4-full-context": ["--model.full_context=true"],
-    "pretrained": ["--config=matching/pretrained", "--trainer.limit_train_batches=1", "--data.val_fraction=0"],
+    "pretrained": [
+        "--config=matching/pretrained",
+        "--model.attention=paper",
+        "--trainer.limit_train_batches=1",
+        "--data.val_fraction=0",
+    ],
 }
 
 

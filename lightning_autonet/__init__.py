@@ -15,6 +15,8 @@ from lightning_autonet.data.image_datamodule import ImageDataModule
 from lightning_autonet.data.text_datamodule import TextDataModule
 from lightning_autonet.data.transforms.augmentation import Augmentation
 from lightning_autonet.deploy.classify import classify
+from lightning_autonet.deploy.embedding import embed
+from lightning_autonet.deploy.estimate import estimate
 from lightning_autonet.deploy.export import export
 from lightning_autonet.enas.architecture import Architecture
 from lightning_autonet.enas.backbone import ENASBackbone
@@ -76,6 +78,8 @@ __all__ = [
     "classify",
     "compare",
     "draw",
+    "embed",
+    "estimate",
     "export",
     "load",
     "run",

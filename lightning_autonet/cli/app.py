@@ -6,9 +6,11 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
+import docstring_parser
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
@@ -64,6 +66,7 @@ JOB_COMMANDS: dict[str, Command] = {"run": run, "compare": compare, "derive": to
 JOB_COMMANDS |= {name: partial(_lightning_command, name) for name in LIGHTNING_COMMANDS}
 PLAIN_COMMANDS: dict[str, Command] = {
     "classify": serving.classify,
+    "estimate": serving.estimate,
     "export": serving.export,
     "draw": tools.draw,
     "presets": tools.presets,
@@ -104,7 +107,7 @@ class AutonetCLI(LightningCLI):
         parser = self.parsers[name]
         if name in PLAIN_COMMANDS:
             add_wandb_argument(parser)
-            return parser.add_function_arguments(command)
+            return _add_plain_options(parser, command)
         add_job_arguments(parser)
         if name in LIGHTNING_COMMANDS:
             return parser.add_method_arguments(Trainer, name, skip=self.subcommands()[name])
@@ -130,6 +133,19 @@ class AutonetCLI(LightningCLI):
         if files is not None:
             with tracked(settings.pop("wandb"), name, settings) as tracker:
                 tracker.files(files)
+
+
+def _add_plain_options(parser: LightningArgumentParser, command: Command) -> list[str]:
+    """A switch needs no value. Several backbones need no brackets, and a second --backbone adds to the first."""
+    about = {entry.arg_name: entry.description for entry in docstring_parser.parse(command.__doc__ or "").params}
+    switches = [name for name, parameter in signature(command).parameters.items() if parameter.default is False]
+    lists = ["backbone"] if command is serving.estimate else []
+    options = parser.add_function_arguments(command, skip={*switches, *lists})
+    for name in switches:
+        parser.add_argument(f"--{name}", type=bool, nargs="?", const=True, default=False, help=about[name])
+    for name in lists:
+        parser.add_argument(f"--{name}", action="extend", nargs="+", help=about[name])
+    return options + switches + lists
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -34,6 +34,7 @@ def describe(network: InferenceModel) -> dict[str, Any]:
         "input_shape": ["batch", preprocessor.channels, height, width],
         "input": "float32 pixels as the steps make them; the model does any normalisation itself",
         "output": "a probability for each of the classes, in their order",
+        "similarity_threshold": network.familiarity and network.familiarity.threshold,
         "mode": {1: "L", 3: "RGB"}[preprocessor.channels] if is_ordinary else None,
         "size": [width, height],
         "framing": settings.framing,

@@ -12,17 +12,27 @@ from lightning_autonet.core.module import AutonetModule
 from lightning_autonet.deploy.description import describe
 from lightning_autonet.deploy.inference import InferenceModel
 from lightning_autonet.deploy.reading import Support
+from lightning_autonet.matching.module import Attention
 
 MAX_BATCH = 65_535  # some kernels change above it, which torch.export will not leave open
 
 
-def export(model: AutonetModule, path: str | Path, support: Support | None = None) -> Path:
+def export(
+    model: AutonetModule | None,
+    path: str | Path,
+    support: Support | None = None,
+    *,
+    attention: Attention = "auto",
+    reject_unknown: bool = False,
+) -> Path:
     """Write a network from pixels in [0, 1] to class probabilities, with its normalisation and any batch size.
 
     Args:
-        model: A trained RandWire, ENASRetrain or MatchingNetwork.
+        model: A trained RandWire, ENASRetrain or MatchingNetwork, or None for the default backbone.
         path: The file to write: ".pt2" for a torch.export program, or ".onnx".
         support: The examples that a Matching Network is bound to, as for ``classify``.
+        attention: "fitted" or "paper", in place of the model's own rule.
+        reject_unknown: Add a last class, with an empty name, for images that are unlike the examples.
 
     Returns:
         The JSON file beside it, with the class names, the input's shape, and how a picture is brought to that.
@@ -31,7 +41,7 @@ def export(model: AutonetModule, path: str | Path, support: Support | None = Non
     if is_onnx := path.suffix.lower() == ".onnx":
         with needing_extra("onnx"):
             import onnxscript  # noqa: F401
-    network = InferenceModel(model, support)
+    network = InferenceModel(model, support, attention=attention, reject_unknown=reject_unknown)
     export_paths(path, *(file for file, _ in network.examples))
     # torch.export.save takes channels-last weights for views into some larger tensor.
     network.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
@@ -40,7 +50,7 @@ def export(model: AutonetModule, path: str | Path, support: Support | None = Non
     shapes = ({0: torch.export.Dim("batch", max=MAX_BATCH)},)
     program = torch.export.export(network, (example,), dynamic_shapes=shapes, strict=False)
     with replacing(path) as partial:  # so that a model never stands beside another's description
-        partial.write_bytes(_as_onnx(program) if is_onnx else _as_archive(program))
+        partial.write_bytes(_as_onnx(program, reject_unknown) if is_onnx else _as_archive(program))
         write_json(description, describe(network))
     return description
 
@@ -60,9 +70,8 @@ def _as_archive(program: ExportedProgram) -> bytes:
     return archive.getvalue()
 
 
-def _as_onnx(program: ExportedProgram) -> bytes:
-    converted = torch.onnx.export(
-        program, input_names=["images"], output_names=["probabilities"], dynamo=True, verbose=False
-    )
+def _as_onnx(program: ExportedProgram, has_similarity: bool) -> bytes:
+    outputs = ["probabilities"] + ["similarity"] * has_similarity
+    converted = torch.onnx.export(program, input_names=["images"], output_names=outputs, dynamo=True, verbose=False)
     assert converted is not None
     return converted.model_proto.SerializeToString()

@@ -22,6 +22,7 @@ from lightning_autonet.data.sources.listing import class_name
 from lightning_autonet.data.sources.tree import read_tree
 from lightning_autonet.data.transforms.preprocessor import Preprocessor, Transform
 
+Images = str | Path | Iterable[str | Path]  # a folder, a file, or several files
 Support = str | Path | Mapping[str, str | Path | Iterable[str | Path]]  # a folder, or each class's files
 
 
@@ -69,7 +70,7 @@ def note(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
-def image_files(images: str | Path | Iterable[str | Path]) -> Iterator[str]:
+def image_files(images: Images) -> Iterator[str]:
     """A folder is listed now; any other collection is read as it is needed."""
     if not isinstance(images, str | Path):
         return map(os.path.expanduser, images)
@@ -85,11 +86,11 @@ def image_files(images: str | Path | Iterable[str | Path]) -> Iterator[str]:
     return iter(tree.all_files)
 
 
-def support_examples(support: Support) -> list[tuple[str, str]]:
+def support_examples(support: Support, quiet: bool = False) -> list[tuple[str, str]]:
     """Each example's file and class."""
     if isinstance(support, str | Path):
         examples, notes = list_support(Path(support).expanduser())
-        for files in notes:
+        for files in () if quiet else notes:
             note(f"left out of the support set: {files}")
     else:
         examples = []

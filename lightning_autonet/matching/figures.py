@@ -7,6 +7,7 @@ from torch import Tensor
 from lightning_autonet.core.cost import evaluating
 from lightning_autonet.core.drawing import new_figure
 from lightning_autonet.data.episodes.sampling import Episodes
+from lightning_autonet.matching.fitted import fit_attention
 from lightning_autonet.matching.module import MatchingNetwork
 from lightning_autonet.matching.network import sum_by_class
 
@@ -28,7 +29,13 @@ def plot_episode(model: MatchingNetwork, episodes: Episodes) -> "Figure":
     with evaluating(network):
         features = network.embed_episodes(support[None].to(model.device), queries[None].to(model.device))
         log_attention = network.attend(*features).cpu()
-    correct = sum_by_class(log_attention, support_labels[None])[0].argmax(1) == query_labels
+    logits = sum_by_class(log_attention, support_labels[None])[0]
+    if model.fits_attention:
+        with evaluating(network):
+            examples, asked = (network.embed(part.to(model.device), True).float().cpu() for part in (support, queries))
+        rule = fit_attention(examples, support_labels)
+        logits, log_attention = rule(asked), rule.attention(asked).log().log_softmax(1)[None]
+    correct = logits.argmax(1) == query_labels
     shares, places = log_attention[0].exp().topk(min(SUPPORT_SHOWN, len(support)))
 
     figure = new_figure(max(6, 1.1 * len(queries)), 1.25 * (1 + shares.shape[1]) + 0.3)

@@ -22,6 +22,7 @@ class LibraryBackbone(nn.Module):
 
     def __init__(self, name: str, pretrained: bool, size: Size | None) -> None:
         super().__init__()
+        require_known(name)
         build = _timm if name.startswith("timm/") else _torchvision
         try:
             model, own = build(name.removeprefix("timm/"), pretrained, size)
@@ -50,11 +51,23 @@ class LibraryBackbone(nn.Module):
         return self.model(resized(self.normalize(images), self.size))
 
 
-def _timm(name: str, pretrained: bool, size: Size | None) -> tuple[nn.Module, DataSpec]:
-    import timm.data  # it takes a second, which most commands need not spend
+def require_known(name: str) -> None:
+    if name.startswith("timm/"):
+        import timm  # it takes a second, which most commands need not spend
 
-    if not timm.is_model(name) or ("." in name and name not in timm.list_pretrained()):
-        raise InputError(f"timm has no model {name!r}. Choose from timm.list_pretrained().")
+        name = name.removeprefix("timm/")
+        if not timm.is_model(name) or ("." in name and name not in timm.list_pretrained()):
+            raise InputError(f"timm has no model {name!r}. Choose from timm.list_pretrained().")
+    elif name not in models.list_models(models):
+        raise InputError(
+            f"Unknown backbone {name!r}. Use a torchvision classifier such as resnet18, timm/NAME such as "
+            "timm/resnet18.a1_in1k, or, for training, conv4 or words."
+        )
+
+
+def _timm(name: str, pretrained: bool, size: Size | None) -> tuple[nn.Module, DataSpec]:
+    import timm.data
+
     known = timm.get_pretrained_cfg(name)
     is_laid_out_anew = size and known and known.fixed_input_size and size != tuple(known.input_size[1:])
     layout: dict[str, Any] = {"img_size": size} if is_laid_out_anew else {}  # timm resamples the positions' weights
@@ -68,11 +81,6 @@ def _timm(name: str, pretrained: bool, size: Size | None) -> tuple[nn.Module, Da
 
 
 def _torchvision(name: str, pretrained: bool, size: Size | None) -> tuple[nn.Module, DataSpec]:
-    if name not in models.list_models(models):
-        raise InputError(
-            f"Unknown backbone {name!r}. Use conv4, words, a torchvision classifier such as resnet18, "
-            "or timm/NAME such as timm/resnet18.a1_in1k."
-        )
     weights = models.get_model_weights(name).DEFAULT
     inception = {"transform_input": True, "init_weights": not pretrained}  # the same network, pretrained or not
     options = inception if name in ("inception_v3", "googlenet") else {}

@@ -1,8 +1,9 @@
 """Matching Networks as a LightningModule."""
 
+import math
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from lightning_autonet.core import sizing
 from lightning_autonet.core.backbone import Backbone
 from lightning_autonet.core.batches import parts_of
 from lightning_autonet.core.checkpoints import keep_arguments
+from lightning_autonet.core.console import say
 from lightning_autonet.core.cost import count_macs, count_parameters
 from lightning_autonet.core.errors import InputError, require_at_least
 from lightning_autonet.core.metrics import loader_postfix
@@ -26,17 +28,21 @@ from lightning_autonet.data.episodes.sampling import Episodes
 from lightning_autonet.matching.backbones import Conv4, WordsAround
 from lightning_autonet.matching.features import FeatureCache, raw_pixels
 from lightning_autonet.matching.finetune import finetuned
+from lightning_autonet.matching.fitted import fitted_log_probabilities
 from lightning_autonet.matching.libraries import LibraryBackbone
 from lightning_autonet.matching.metrics import EpisodeAccuracy
 from lightning_autonet.matching.network import (
+    COSINE_SCALE,
     Matcher,
     MatcherConfig,
     Similarity,
+    like_episodes,
     matching_loss,
     sum_by_class,
     with_episode_axis,
 )
 
+Attention = Literal["auto", "fitted", "paper"]
 EPISODE_KEYS = (
     ("support", "support_images"),
     ("support_labels",),
@@ -55,6 +61,8 @@ class MatchingNetwork(AutonetModule):
             "timm/NAME"; a RandWireBackbone or ENASBackbone; or any module from a batch of images to features.
         pretrained: Download the weights of a torchvision or timm backbone.
         freeze_backbone: Train neither the backbone's weights nor its batch statistics.
+        attention: Outside training, "paper" is the paper's softmax, and "fitted" is fitted to each support set and
+            calibrated on it. "auto" is fitted for a frozen backbone, unless the paper's rule was trained or set up.
         separate_encoders: Embed queries with a backbone of their own, which starts as a copy.
         full_context: Let each embedding depend on the whole support set, through the paper's two LSTMs.
         read_steps: How often a query reads the support set under ``full_context``; the paper's K.
@@ -81,7 +89,7 @@ class MatchingNetwork(AutonetModule):
     """
 
     kind = "MatchingNetwork"
-    evaluation_settings = ("nearest", "four_turns", "finetune_steps", "finetune_lr", "preprocessing")
+    evaluation_settings = ("attention", "nearest", "four_turns", "finetune_steps", "finetune_lr", "preprocessing")
     network: Matcher
     backbone: str | Backbone | nn.Module
 
@@ -91,6 +99,7 @@ class MatchingNetwork(AutonetModule):
         *,
         pretrained: bool = False,
         freeze_backbone: bool = False,
+        attention: Attention = "auto",
         separate_encoders: bool = False,
         full_context: bool = False,
         read_steps: int = 2,
@@ -117,6 +126,7 @@ class MatchingNetwork(AutonetModule):
             sizing.Stated(None, in_channels, image_size, None, preprocessing, text=backbone == "words"),
         )
         require_at_least(0, finetune_steps=finetune_steps, finetune_lr=finetune_lr)
+        self.attention = checked_attention(attention)
         if pretrained and not _is_from_a_library(backbone):
             raise InputError("Only torchvision and timm backbones are pretrained. Name one, such as resnet18.")
         if (finetune_steps or four_turns) and self.spec.text:
@@ -182,9 +192,46 @@ class MatchingNetwork(AutonetModule):
             if self.compiles and part is not None:
                 part.compile()  # in place, so that the names in a checkpoint stay the same
 
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:  # type: ignore[override]
+        super().on_train_batch_start(batch, batch_idx)
+        if not self._has_nothing_to_train:
+            return None
+        say("Nothing to train: the backbone is frozen, and attention is fitted to each support set.")
+        self.trainer.should_stop = True
+        return -1  # which makes Lightning skip the epoch
+
+    def configure_optimizers(self) -> Any:
+        configured: Any = super().configure_optimizers()
+        return configured["optimizer"] if self._has_nothing_to_train else configured  # an idle scheduler would warn
+
+    @property
+    def _has_nothing_to_train(self) -> bool:
+        return self.network_config.freeze_backbone and self.fits_attention
+
+    @property
+    def fits_attention(self) -> bool:
+        if self.attention != "auto":
+            return self.attention == "fitted"
+        config = self.network_config
+        is_set_up = config.full_context or config.nearest or config.scale or config.similarity != "cosine"
+        if is_set_up or self.finetune_steps or not (config.freeze_backbone or (self.pretrained and not self.trained)):
+            return False
+        log_scale = self.network.log_scale.detach()
+        return bool(log_scale == log_scale.new_tensor(math.log(COSINE_SCALE)))  # or else training has moved it
+
     def forward(self, support: Tensor, support_labels: Tensor, queries: Tensor) -> Tensor:
         """Log-probabilities of each query's class."""
-        return self.network(support, support_labels, queries)
+        return self.labelled_by(self.network, support, support_labels, queries)
+
+    def labelled_by(self, network: Matcher, support: Tensor, support_labels: Tensor, queries: Tensor) -> Tensor:
+        if not self.fits_attention:
+            return network(support, support_labels, queries)
+        support, labels, queries = with_episode_axis(support, support_labels, queries)
+        examples, asked = (
+            network.embed(part.flatten(0, 1), as_queries=True).unflatten(0, part.shape[:2])
+            for part in (support, queries)
+        )
+        return like_episodes(fitted_log_probabilities(examples, labels, asked), support_labels)
 
     def adapted_to(self, support: Tensor, labels: Tensor) -> Matcher:
         """The network for one support set: a fine-tuned copy, if that is asked for."""
@@ -247,12 +294,17 @@ class MatchingNetwork(AutonetModule):
 
     def _log_probabilities(self, batch: Any, adapt: bool = False) -> Tensor:
         if isinstance(batch, Episodes) and not adapt:
-            features = self._cache(batch).gather(batch, "support", "queries" if self._two_encoders else "support")
+            view = "queries" if self._two_encoders else "support"
+            if self.fits_attention:  # which compares like with like
+                examples, queries = self._cache(batch).gather(batch, view, view)
+                return fitted_log_probabilities(examples, _labels(batch)[0], queries)
+            features = self._cache(batch).gather(batch, "support", view)
             return sum_by_class(self.network.attend(*features), _labels(batch)[0], batch.n_way)
         parts = _with_episode_axis(batch, 3)
         if not adapt:
-            return self.network(*parts)
-        return torch.stack([self.adapted_to(*episode[:2])(*episode) for episode in zip(*parts, strict=True)])
+            return self.labelled_by(self.network, *parts)
+        episodes = zip(*parts, strict=True)
+        return torch.stack([self.labelled_by(self.adapted_to(*episode[:2]), *episode) for episode in episodes])
 
     @property
     def _two_encoders(self) -> bool:
@@ -270,6 +322,12 @@ class MatchingNetwork(AutonetModule):
         self._features = None  # the weights may change before the next evaluation
 
     on_validation_start = on_test_start = on_test_end = on_predict_start = on_predict_end = on_validation_end
+
+
+def checked_attention(attention: Attention) -> Attention:
+    if attention not in get_args(Attention):
+        raise InputError(f"Unknown attention {attention!r}. Choose from {', '.join(get_args(Attention))}.")
+    return attention
 
 
 def _is_from_a_library(backbone: object) -> bool:

@@ -36,7 +36,7 @@ def test_the_command_labels_every_image_by_name(name, support, checkpoint, photo
     cli(f"classify {options} --images {photos}")
     printed = capsys.readouterr().out
     rows = list(csv.DictReader(io.StringIO(printed)))
-    assert list(rows[0]) == ["path", "label", "probability"]
+    assert list(rows[0]) == ["path", "label", "probability"] + ["similarity"] * support
     assert sorted(row["path"] for row in rows) == sorted(map(str, photos.rglob("*.png")))
     assert [row["label"] for row in rows] == [Path(row["path"]).parent.name.replace("=", "'=") for row in rows]
     cli(f"classify {options} --images {photos} --output labels.csv --batch_size 7")
@@ -66,10 +66,10 @@ def test_a_bound_support_set_gives_the_modules_own_probabilities(photos):
     model = MatchingNetwork(nn.Flatten(), image_size=(12, 10), finetune_steps=2, finetune_lr=0.1)
     files = {name: [photos / name / f"0{n}.png" for n in range(2)] for name in ("cat", "dog")}
     classifier, queries = InferenceModel(model, files), torch.rand(3, 3, 12, 10)
-    assert classifier.scores.matcher.log_scale != model.network.log_scale
-    support = classifier.scores.support[0].view(4, 3, 12, 10)
+    assert classifier.head.matcher.log_scale != model.network.log_scale
+    support = classifier.head.support[0].view(4, 3, 12, 10)
     torch.testing.assert_close(
-        classifier(queries), classifier.scores.matcher(support, classifier.scores.labels[0], queries).exp()
+        classifier(queries), classifier.support.matcher(support, classifier.head.labels[0], queries).exp()
     )
 
 

@@ -44,6 +44,15 @@ def test_library_backbones_give_features_at_their_own_size(name, side, features)
     assert model.spec.image_size == (side, side)
 
 
+@pytest.mark.parametrize(
+    "name", ["vit_b_32", "swin_t", "timm/vit_small_patch14_dinov2", "timm/swin_tiny_patch4_window7_224"]
+)
+def test_transformers_take_another_image_size(name):
+    model = MatchingNetwork(name, image_size=64).eval()
+    assert model.spec.image_size == (64, 64)
+    assert model.network.embed(torch.rand(2, 3, 64, 64)).shape in ((2, 384), (2, 768))
+
+
 def test_pretrained_torchvision_weights_and_preprocessing_are_used(tmp_path, monkeypatch):
     weights, reference = models.SqueezeNet1_1_Weights.DEFAULT, models.squeezenet1_1().eval()
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
@@ -55,7 +64,7 @@ def test_pretrained_torchvision_weights_and_preprocessing_are_used(tmp_path, mon
 
 
 def test_a_frozen_timm_backbone_keeps_its_weights_and_loads_without_a_download(pretrained, monkeypatch):
-    model = MatchingNetwork(pretrained, pretrained=True, freeze_backbone=True, image_size=32)
+    model = MatchingNetwork(pretrained, pretrained=True, freeze_backbone=True, attention="paper", image_size=32)
     reference = timm.create_model(pretrained.removeprefix("timm/"), pretrained=True, num_classes=0).eval()
     fitted = trainer(limit_train_batches=2)
     fitted.fit(model, small_job("matching")[1])
@@ -79,7 +88,8 @@ def test_the_width_of_a_users_backbone_is_inferred(width):
 def test_a_trained_network_of_ours_is_not_normalised_twice():
     classifier = autonet.RandWire(channels=4, nodes=5)
     trainer().fit(classifier, autonet.ImageDataModule(patterns()))
-    model, before = MatchingNetwork(classifier.network, freeze_backbone=True), copy.deepcopy(classifier.state_dict())
+    model = MatchingNetwork(classifier.network, freeze_backbone=True, attention="paper")
+    before = copy.deepcopy(classifier.state_dict())
     trainer().fit(model, small_job("matching")[1])
     assert_same_state(classifier, before)
     images = torch.rand(2, 1, 8, 8)
@@ -108,6 +118,8 @@ def test_our_other_networks_are_backbones_from_yaml_and_live_in_the_checkpoint(b
     [
         ({"backbone": "resnet"}, "Unknown backbone"),
         ({"backbone": "timm/resnet18.nothing"}, "timm has no model"),
+        ({"backbone": "vit_b_32", "image_size": 50}, "cannot take images of 50"),
+        ({"attention": "none"}, "Unknown attention"),
         ({"pretrained": True}, "Only torchvision and timm"),
         ({"full_context": True, "image_size": 224}, "up to 4096 features"),
         ({"backbone": nn.Linear(5, 5), "full_context": True}, "fails on images"),
