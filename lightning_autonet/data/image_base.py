@@ -56,9 +56,12 @@ class ImageDataModuleBase(BatchedDataModule):
         self.evaluated: str | None = None  # the one split that matters, if the data was read to score a model
         self.notes: list[str] = []  # what was left out, and why
         self._sizes: tuple[tuple[int, int], ...] = ()  # that the images would have, and that the network needed
+        self._side_of_model: int | None = None  # if a trained model set the size, and so hid the images' own
         self._said: set[str] = set()
 
     def has_wanted_size(self) -> bool:
+        if self._side_of_model not in (None, self.input_side):
+            return False
         return not self._sizes or within(self._sizes[0], self.input_side) == self._sizes[1]
 
     def _say(self, *lines: str) -> None:
@@ -155,6 +158,7 @@ class ImageDataModuleBase(BatchedDataModule):
         everything = LabelledImages.of(torch.empty(0), listing.labels, self.classes_for(listing, kept))
         collection = ImageCollection(self.source, listing, model, stage == "finetune", self.input_side)
         self._sizes = collection.own_size, within(collection.own_size, self.input_side)
+        self._side_of_model = self.input_side if model and stage != "finetune" else None
         plan = None
         if record is None:  # what follows from names alone is said, or refused, before any waiting
             self.rows, _ = self.divide(everything, Identities.all_new(len(listing)), None, None)

@@ -76,9 +76,10 @@ class Budget:
         return self.limits | {"macs": macs[int(USUAL_QUANTILE * SURVEYED)]}
 
     def around(self, choices: Choices) -> "Budget":
-        """The same limits, with a narrow band around this child's cost."""
-        other, measures = copy.copy(self), self.targets or self.limits or ["macs"]
-        other.targets = {m: self.costs.estimate(choices, m) * (1 + LIKE_COST) for m in measures}  # type: ignore[arg-type,misc]
+        """The same limits, with a narrow band around this child's cost in the measure that binds it."""
+        other, targets = copy.copy(self), self.targets or self.limits
+        binding = max(targets, key=lambda measure: self.usage(choices, {measure: targets[measure]}), default="macs")
+        other.targets = targets | {binding: self.costs.estimate(choices, binding) * (1 + LIKE_COST)}
         other.tolerance = 2 * LIKE_COST
         return other
 

@@ -20,6 +20,7 @@ from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.files import read_json
 from lightning_autonet.core.method import Config, Factory, Method, Results, Stage, Trial, merged
 from lightning_autonet.core.seeding import seed_from
+from lightning_autonet.core.spec import DataSpec
 from lightning_autonet.enas.architecture import Architecture
 from lightning_autonet.enas.figures import plot_candidates, plot_controller
 from lightning_autonet.enas.heldout import held_out_batches
@@ -195,6 +196,8 @@ class ENASMethod(Method):
         return SEARCHED if config["retrain"]["keep_searched"] else super().winner(config, entries, monitor)
 
     def check(self, config: Config, model: ENASSearch | ENASRetrain, make: Factory) -> None:
+        if isinstance(model.space, PretrainedSpace) and not (model.expects_weights or model.trained):
+            model.space.initialized(DataSpec(0), None)  # which downloads the weights, or says how to supply them
         if config["retrain"]["architecture"]:
             return
         search = model if isinstance(model, ENASSearch) else make(config | {"init_from": None}, "model")
