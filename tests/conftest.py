@@ -34,7 +34,7 @@ def isolated(tmp_path, monkeypatch):
 def quick_reports(monkeypatch):
     """For tests that look at neither: rendering a report's plots and timing its model take half of a brief run."""
     monkeypatch.setattr("lightning_autonet.report.html.as_svg", lambda figure: "<svg/>")
-    monkeypatch.setattr("lightning_autonet.core.latency.SECONDS", 0)
+    monkeypatch.setattr("lightning_autonet.core.latency.find_spec", lambda name: None)  # as without the onnx extra
 
 
 @pytest.fixture(scope="session")

@@ -209,6 +209,7 @@ SMALLEST = {  # Inductor takes seconds for each layer. With no dropout, since it
 )
 def test_inductor_trains_to_the_same_weights(job, monkeypatch):
     monkeypatch.setattr("torch._inductor.config.compile_threads", 1)
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)  # vector code takes far longer to compile
     torch.compiler.reset()
     models, kernels = [], torch._inductor.metrics.generated_kernel_count
     for compiles in (False, True):

@@ -1,5 +1,6 @@
 """Runs that are killed and continued end as if they had never been."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -73,10 +74,28 @@ class Kill(Callback):
         self.kill_if_due(module, "end")  # before derivation, or before the test
 
 
+def forked(command, **environment):
+    """A process that runs the command without the seconds of importing torch again."""
+
+    def run():
+        os.setsid()
+        os.environ.update(environment)
+        cli(command)
+
+    process = multiprocessing.get_context("fork").Process(target=run)
+    process.start()
+    return process
+
+
 def launch(command, kill_at=None):
-    environment = os.environ | ({"KILL_AT": kill_at} if kill_at else {})
-    done = subprocess.run([*COMMAND, *command.split()], env=environment, start_new_session=True, timeout=600)
-    assert done.returncode == (-signal.SIGKILL if kill_at else 0)
+    environment = {"KILL_AT": kill_at} if kill_at else {}
+    if "--trainer.devices 1" in command:
+        (process := forked(command, **environment)).join(600)
+        status = process.exitcode
+    else:  # Lightning starts the other ranks from the first one's command line
+        line = [*COMMAND, *command.split()]
+        status = subprocess.run(line, env=os.environ | environment, start_new_session=True, timeout=600).returncode
+    assert status == (-signal.SIGKILL if kill_at else 0)
 
 
 def slow(*values):
@@ -117,12 +136,13 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(job, devices, poi
 
 def test_sigterm_saves_a_checkpoint_that_continues_exactly():
     command = f"run {SMALL_RANDWIRE} --trainer.max_epochs 3 --trainer.enable_progress_bar false"
-    process = subprocess.Popen([*COMMAND, *command.split()])
+    process = forked(command)
     while not list(Path().glob("runs/*/metrics.csv")):
-        assert process.poll() is None
+        assert process.is_alive()
         time.sleep(0.01)
-    process.send_signal(signal.SIGTERM)
-    assert process.wait() != 0
+    process.terminate()
+    process.join()
+    assert process.exitcode == 128 + signal.SIGTERM
     [stopped] = Path("runs").iterdir()
     assert not (stopped / "results.json").exists()
     cli(f"run --ckpt_path {stopped}/checkpoints/last.ckpt")
