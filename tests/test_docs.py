@@ -63,7 +63,7 @@ def run_command(line, request):
     )
     assert program == "lightning-autonet"
     arguments += at_a_small_budget(arguments)
-    if "timm/" in line:
+    if "timm/" in line or ("--support" in line and "--ckpt_path" not in line):
         request.getfixturevalue("pretrained")
     if "--trainer.devices 2" in line:
         subprocess.run([*COMMAND, *arguments], check=True, timeout=300)

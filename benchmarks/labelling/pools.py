@@ -48,7 +48,7 @@ def files_of(name: str, data: Path, work: Path, tuning: bool = False) -> list[li
 
 
 def pool_of(name: str, data: Path, work: Path, tuning: bool = False) -> Pool:
-    kept = work / "photos" / f"{name}{'-tuning' * tuning}.pt"
+    kept = work / "labelling" / f"{name}{'-tuning' * tuning}.pt"
     if not kept.exists():
         lists = files_of(name, data, work, tuning)
         features = embed(None, [file for files in lists for file in files]).features

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -28,7 +29,9 @@ def _paper(support: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
 
 
 def _logistic(support: Tensor, labels: Tensor, queries: Tensor, c: float) -> Tensor:
-    return torch.from_numpy(LogisticRegression(C=c, max_iter=1000).fit(support, labels).predict_proba(queries))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The number of unique classes")  # as at one shot
+        return torch.from_numpy(LogisticRegression(C=c, max_iter=1000).fit(support, labels).predict_proba(queries))
 
 
 def _easyfsl(name: str, support: Tensor, labels: Tensor, queries: Tensor, centred: bool = False) -> Tensor:
@@ -49,4 +52,4 @@ INDUCTIVE: dict[str, Rival] = {
     "SimpleShot-centred": partial(_easyfsl, "SimpleShot", centred=True),
     "Finetune": partial(_easyfsl, "Finetune"),
 }
-TRANSDUCTIVE: dict[str, Rival] = {name: partial(_easyfsl, name) for name in ("BDCSPN", "TIM", "PTMAP")}
+TRANSDUCTIVE: dict[str, Rival] = {name: partial(_easyfsl, name) for name in ("BDCSPN", "PTMAP")}

@@ -13,7 +13,7 @@ from lightning_autonet.report.estimate import Estimate
 from lightning_autonet.report.labelling import ClassView, Labelled, Labelling, write_labelling
 
 EACH_END = 4  # of a class: its surest images, and its least sure
-REJECTED, NEXT, CANDIDATES, ATTENDED = 12, 12, 200, 2
+REJECTED, NEXT, CANDIDATES, ATTENDED = 16, 16, 200, 2
 
 
 class _Largest:

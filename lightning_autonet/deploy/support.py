@@ -13,7 +13,7 @@ from lightning_autonet.data.transforms.preprocessor import Transform
 from lightning_autonet.deploy.embedding import Encoder, Features
 from lightning_autonet.deploy.models import as_matching
 from lightning_autonet.deploy.reading import as_batch, note
-from lightning_autonet.matching.fitted import FittedAttention, Rule, fit_attention, without_copies
+from lightning_autonet.matching.fitted import FittedAttention, Rule, fit_attention, require_few_enough, without_copies
 from lightning_autonet.matching.forecast import Forecast
 from lightning_autonet.matching.module import Attention, checked_attention
 from lightning_autonet.matching.paper import PaperAttention
@@ -34,6 +34,8 @@ class SupportSet:
     ) -> None:
         matching = as_matching(model)
         self.is_fitted = matching.fits_attention if checked_attention(attention) == "auto" else attention == "fitted"
+        if self.is_fitted:
+            require_few_enough(len(examples))
         self.names = tuple(sorted({name for _, name in examples}))
         order = torch.randperm(len(examples), generator=generator("support"))  # as in training, not by class
         label_of = {name: label for label, name in enumerate(self.names)}

@@ -26,6 +26,7 @@ MAX_EXAMPLES = 10_000  # at which one kernel matrix takes 400 MB
 FOLDS = 10
 ENOUGH_HELD_OUT = 500  # to choose a kernel and a sharpness by
 PRIOR_SHARPNESS, PRIOR_SPREAD = 8.0, 0.25  # a log-normal belief, which a few examples move only a little
+USUAL_VARIATION, PRIOR_PAIRS = 0.175, 5  # of the cosines between classes, and the pairs that this counts for
 LEAST_SPACING = 0.05  # of two examples, as a share of what is usual in their class, below which they are copies
 
 Rule = Callable[[Tensor], Tensor]  # from features to logits
@@ -67,22 +68,39 @@ class FittedAttention(nn.Module):
         return self.sharpness * (self.attention(queries) @ self.values - self.offsets)
 
 
-def fit_attention(features: Tensor, labels: Tensor, prior: float = PRIOR_SHARPNESS) -> FittedAttention:
+def fit_attention(features: Tensor, labels: Tensor, prior: float | None = None) -> FittedAttention:
     """The kernel and the sharpness are those under which held-out examples are likeliest. Labels count from 0."""
-    if len(labels) > MAX_EXAMPLES:
-        raise InputError(
-            f"Attention is fitted to at most {MAX_EXAMPLES:,} examples, but there are {len(labels):,}. "
-            "Keep fewer, set attention to paper, or train a classifier on them."
-        )
+    require_few_enough(len(labels))
     with torch.autocast("cpu", enabled=False):
         features = features.float()
-        choices = []
+        prior, choices = prior or prior_sharpness(features, labels), []
         for kernel in KERNELS if len(labels) > len(labels.unique()) else ():
             rows, logits = held_out(features, labels, partial(FittedAttention, kernel=kernel), ENOUGH_HELD_OUT)
             loss, sharpness = _calibrated(logits, labels[rows], prior)
             choices.append((loss + LEAST_EVIDENCE * (kernel != KERNELS[0]), sharpness, kernel))
         _, sharpness, kernel = min(choices, default=(0, prior, KERNELS[0]))
         return FittedAttention(features, labels, kernel, sharpness)
+
+
+def require_few_enough(examples: int) -> None:
+    if examples > MAX_EXAMPLES:
+        raise InputError(
+            f"Attention is fitted to at most {MAX_EXAMPLES:,} examples, but there are {examples:,}. "
+            "Keep fewer, set attention to paper, or train a classifier on them."
+        )
+
+
+def prior_sharpness(features: Tensor, labels: Tensor) -> float:
+    """At one shot, only cosines between classes are known. The less they vary, the more a lead means."""
+    count = len(labels)
+    if count > len(labels.unique()):
+        return PRIOR_SHARPNESS
+    unit = F.normalize(features)
+    cosines = (unit @ unit.T)[torch.ones(count, count, dtype=torch.bool).tril(-1)]
+    deviations = (cosines - cosines.mean()) / (1 - cosines.mean()).clamp(min=1e-6) / USUAL_VARIATION
+    return (
+        PRIOR_SHARPNESS * ((len(cosines) - 1 + PRIOR_PAIRS) / (float(deviations.square().sum()) + PRIOR_PAIRS)) ** 0.5
+    )
 
 
 def fitted_log_probabilities(support: Tensor, labels: Tensor, queries: Tensor) -> Tensor:

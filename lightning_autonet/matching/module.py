@@ -217,7 +217,7 @@ class MatchingNetwork(AutonetModule):
         if is_set_up or self.finetune_steps or not (config.freeze_backbone or (self.pretrained and not self.trained)):
             return False
         log_scale = self.network.log_scale.detach()
-        return bool(log_scale == log_scale.new_tensor(math.log(COSINE_SCALE)))  # or else training has moved it
+        return bool(log_scale == torch.tensor(math.log(COSINE_SCALE)).to(log_scale))  # unless training moved it
 
     def forward(self, support: Tensor, support_labels: Tensor, queries: Tensor) -> Tensor:
         """Log-probabilities of each query's class."""

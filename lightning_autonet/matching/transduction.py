@@ -4,19 +4,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_autonet.matching.fitted import fit_attention
+from lightning_autonet.matching.fitted import fit_attention, prior_sharpness
 
 GROUP = 3000  # queries in one graph, whose memory is quadratic and whose time is cubic
 NEIGHBOURS = 10
 MOST_SPREAD = 0.95
-PRIOR_SHARPNESS = 3.6  # spread features lie in tighter clusters, without being that much more often right
+SOFTENING = 0.45  # spread features lie in tighter clusters, without being that much more often right
 
 
 def transductive_logits(support: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
     """[Q, C]. Nothing assumes that the queries' classes are equally common."""
     share = len(queries) / (len(queries) + len(support))  # among few queries, it would mostly blur the examples
     features = spread(torch.cat([support, queries]), MOST_SPREAD * share)
-    return fit_attention(features[: len(support)], labels, PRIOR_SHARPNESS)(features[len(support) :])
+    prior = SOFTENING * prior_sharpness(support, labels)
+    return fit_attention(features[: len(support)], labels, prior)(features[len(support) :])
 
 
 def spread(features: Tensor, reach: float) -> Tensor:

@@ -65,6 +65,13 @@ def test_confidence_follows_accuracy_on_easy_and_hard_classes(noise):
     assert abs(fmean(gaps)) < 0.05
 
 
+def test_at_one_shot_many_distinct_classes_are_not_labelled_timidly():
+    support, labels, queries, truth = clusters([1] * 30, [10] * 30, noise=0.7)
+    logits = fit_attention(support, labels)(queries)
+    assert accuracy(logits, truth) > 0.9
+    assert logits.softmax(1).amax(1).mean() > 0.65
+
+
 def test_folds_hold_out_each_example_once_and_never_a_whole_class():
     labels = torch.tensor([0] + [1] * 2 + [2] * 3 + [3] * 25)[torch.randperm(31)]
     masks = torch.stack(list(folds(labels)))
