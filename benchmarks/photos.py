@@ -92,7 +92,7 @@ def trashnet_latency(data: Path, work: Path) -> list[Row]:
 
 
 def cifar10(data: Path, work: Path) -> list[Row]:
-    options = [*_preset(data, work, "cifar10-jpeg", ""), "--model.max_macs", MAX_MACS, "--data.train_fraction", 0.1]
+    options = [*_preset(data, work, "cifar10-jpeg", ""), "--model.max_macs", MAX_MACS, "--data.train_fraction", 0.05]
     return [_against_its_baseline("photos-cifar10", work / "photos-cifar10", *options)[1]]
 
 

@@ -72,7 +72,8 @@ def _plan(config: Config, make: Factory, is_on_cpu: bool, with_baseline: bool) -
 
     baseline = given.get("baseline_size", (with_baseline and baseline) or 0)
     warmup = given.get("whole_warmup", WARMUP_FOR_IMPORTANCE if baseline >= max_size else search.whole_warmup)
-    search_epochs = given.get("search_epochs", round(epochs / (1 - warmup)))  # the children get `epochs` of them
+    epochs = min(MOST_EPOCHS, round(epochs / (1 - warmup)))  # a warm-up comes on top, and the baseline is then cheap
+    search_epochs = given.get("search_epochs", epochs)
     batches = max(1, images // getattr(data, "batch_size", 32)) * max(1, search_epochs)
     say(
         f"plan: images of up to {max_size} pixels; {counted(search_epochs, 'epoch')} of search, "
@@ -82,7 +83,7 @@ def _plan(config: Config, make: Factory, is_on_cpu: bool, with_baseline: bool) -
         "max_size": max_size,
         "whole_warmup": warmup,
         "controller_every": max(1, batches // CONTROLLER_TURNS),
-        "search_epochs": search_epochs,
+        "search_epochs": epochs,
         "epochs": epochs,
         "baseline_size": baseline,
     }

@@ -43,6 +43,7 @@ class ENASRetrain(ENASModule):
             for each class, in order or by name.
         auxiliary_weight: Weight of the auxiliary head's loss, if there is such a head.
         distillation: With inherited weights, the share of the loss that follows the whole network's predictions.
+        distill_until: Share of training after which the labels alone teach, since by then the child has caught up.
         average_from: Share of training after which the weights are averaged. Evaluation then uses the average.
         optimizer: The optimizer, by name.
         lr: Peak learning rate. By default 0.003, or 0.001 for pretrained weights.
@@ -72,6 +73,7 @@ class ENASRetrain(ENASModule):
         class_weight: ClassWeight = None,
         auxiliary_weight: float = 0.4,
         distillation: float = 0.5,
+        distill_until: float = 0.4,
         average_from: float | None = None,
         optimizer: OptimizerName = "adamw",
         lr: float | None = None,
@@ -100,14 +102,14 @@ class ENASRetrain(ENASModule):
             max_grad_norm,
             compile,
         )
-        require_between(0, 1, average_from=average_from, distillation=distillation)
+        require_between(0, 1, average_from=average_from, distillation=distillation, distill_until=distill_until)
         self.save_hyperparameters(ignore=["architecture", "space"])
         own_space = {} if type(self.space) in BUILT_IN.values() else {"space": self.space}
         keep_arguments(self, architecture=architecture.to_dict(), **own_space)  # whole, since its file may go away
 
         self.architecture = architecture.with_settings(**build_with or {})
         self.spec = self.stated.applied_to(replace(architecture.spec, num_classes=found_on))
-        self.average_from, self.distillation = average_from, distillation
+        self.average_from, self.distillation, self.distill_until = average_from, distillation, distill_until
         self.input_side = self.space.input_side(self.architecture.choices)
         if architecture.inheritance is not None:
             self._inherit(architecture.inheritance)
@@ -160,7 +162,7 @@ class ENASRetrain(ENASModule):
                 restart_statistics(self.network, images)
             logits = self(images)
         loss = self.task.loss(lambda _: logits, batch)
-        if self.teacher is not None and self.distillation:
+        if self.teacher is not None and self.distillation and self.progress.share <= self.distill_until:
             loss = loss.lerp(self.teacher.loss(self.space, images, logits), self.distillation)
         log_loss(self, loss)
         return loss

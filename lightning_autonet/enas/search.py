@@ -340,15 +340,16 @@ class ENASSearch(ENASModule):
         with torch.no_grad():
             return self.controller(1, greedy=True).choices[0]
 
+    def _likeliest_near_target(self) -> Choices:
+        return self.budget().select([self.likeliest()], 1, random.Random(0))[0]
+
     def forward(self, *inputs: Tensor | None) -> Any:
-        """The controller's likeliest child, with the shared weights."""
-        return self.child(self.likeliest())(*inputs)
+        """The controller's likeliest child, moved to the target cost if need be, with the shared weights."""
+        return self.child(self._likeliest_near_target())(*inputs)
 
     def on_validation_start(self) -> None:
-        if self.trainer.state.fn == "fit" and self._trains_whole():
-            self._evaluated = self._whole()
-        else:
-            self._evaluated = self.budget().select([self.likeliest()], 1, random.Random(0))[0]
+        is_whole = self.trainer.state.fn == "fit" and self._trains_whole()
+        self._evaluated = self._whole() if is_whole else self._likeliest_near_target()
 
     on_test_start = on_validation_start
 

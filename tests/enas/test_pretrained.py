@@ -71,7 +71,7 @@ def searched():
 def test_the_derived_network_inherits_learns_from_the_whole_and_needs_no_other_file(searched, tmp_path):
     search, data = searched
     architecture = search.derive()
-    model = ENASRetrain(architecture, distillation=1.0)
+    model = ENASRetrain(architecture, distillation=1.0, distill_until=1.0)
     assert torch.equal(model.network.stem[0].weight, search.network.stem[0].weight)
 
     model.teacher.weights["classifier.bias"] = torch.tensor([0.0, 0.0, 50.0])  # a teacher who always says class 2

@@ -143,9 +143,9 @@ def test_a_study_on_two_devices_has_the_baseline_as_an_arm():
         (1800, 224, None, (128, 128, 5)),
         (72_000, 224, None, (128, 128, 1)),
         (45_000, 32, None, (96, 96, 1)),
-        (1800, 224, 21e6, (128, 64, 5)),
+        (1800, 224, 21e6, (128, 64, 8)),
         (1800, 224, 300e6, (224, 224, 5)),
-        (1800, 224, 5e6, (224, 0, 5)),
+        (1800, 224, 5e6, (224, 0, 8)),
     ],
 )
 def test_sizes_and_length_suit_the_data(images, side, budget, expected, monkeypatch):
