@@ -18,7 +18,7 @@ from lightning_autonet.core.latency import require_onnxruntime
 from lightning_autonet.core.optim import OptimizerConfig, OptimizerName, ScheduleName
 from lightning_autonet.core.preprocessing import ImageSize
 from lightning_autonet.core.progress import log_loss, step_randomness
-from lightning_autonet.core.seeding import generator, seed_from, seeded
+from lightning_autonet.core.seeding import generator, seed_from
 from lightning_autonet.core.sizing import Stated
 from lightning_autonet.core.spec import DataSpec
 from lightning_autonet.core.tasks import Classification, ClassWeight, Outputs
@@ -32,11 +32,11 @@ from lightning_autonet.enas.decisions import Choices
 from lightning_autonet.enas.derivation import MAX_CANDIDATES, Candidate, Scores, derive, score_child
 from lightning_autonet.enas.heldout import held_out_batches
 from lightning_autonet.enas.inheritance import Inheritance, Teacher
+from lightning_autonet.enas.reinforce import train_controller
 from lightning_autonet.enas.spaces import MicroSpace, PretrainedSpace, SearchSpace
 from lightning_autonet.enas.spaces.layers import with_batch_statistics
 from lightning_autonet.enas.whole import side_to_warm_up_at, teacher_in
 
-PERPLEXITY_REWARD = 80.0  # the paper's c in c / perplexity
 CHILDREN_PER_DRAW = 64  # training steps whose children one controller call samples
 TIMED_TURNS = 10  # the least that the controller has in a search that max_time ends
 MAX_CHILDREN_PER_STEP = 1024
@@ -244,7 +244,7 @@ class ENASSearch(ENASModule):
             return
         if not self._draws_uniformly() and self._is_controllers_turn():
             updates = range(self.updates_done, self.updates_done + self.controller_updates)
-            rows = [self._train_controller(update) for update in updates]
+            rows = [train_controller(self, self._held_out, update) for update in updates]
             means = {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}
             self.history.append({"update": updates.stop, **means})
             curves = {f"search/{name}": means[name] for name in ("reward", "entropy", "baseline")}
@@ -294,38 +294,6 @@ class ENASSearch(ENASModule):
 
     def _as_teacher(self) -> Teacher:
         return Teacher.of(self.network, int(self._whole()["image_size"]), self.spec)
-
-    def _train_controller(self, update: int) -> dict[str, float]:
-        assert self._held_out is not None
-        settings, strategy = self.controller.settings, self.trainer.strategy
-        stream = generator(self.run_seed, "update", update, self.global_rank)
-        if self.cost_tolerance:  # advantages that sum to zero make this the gradient of the policy within the band
-            samples = self.controller(
-                settings.samples, given=self.sample(settings.samples, "update", update, self.global_rank)
-            )
-        else:
-            samples = self.controller(settings.samples, stream)
-        batch_count = 1 if settings.advantage == "standardized" else settings.samples
-        numbers = torch.randint(len(self._held_out), (batch_count,), generator=stream).tolist()
-        with seeded(self.run_seed, "rewards", update), evaluating(self.network):
-            batches = [self._held_out[number] for number in numbers]
-            with strategy.precision_plugin.forward_context():
-                scores = [self.scores(child, [batches[i % batch_count]]) for i, child in enumerate(samples.choices)]
-        rewards = torch.stack([self._reward(child) for child in scores])
-        rewards = rewards * rewards.new_tensor([self.budget().discount(choices) for choices in samples.choices])
-
-        loss = self.controller.loss(samples, rewards, gather=self.all_gather)
-        self.controller.descend(loss, self.controller_optimizer, mean_over_ranks=strategy.reduce)
-        row = {"reward": rewards.mean(), "entropy": samples.entropy.mean(), "baseline": self.controller.baseline}
-        row |= {f"p/{option}": probability for option, probability in samples.option_probabilities.items()}
-        over_ranks = strategy.reduce(torch.stack(list(row.values())).detach())
-        return dict(zip(row, over_ranks.tolist(), strict=True))
-
-    def _reward(self, scores: Scores) -> Tensor:
-        if self.space.text:
-            return PERPLEXITY_REWARD / scores.score
-        # The geometric mean of the probabilities of the true classes, which like accuracy lies between 0 and 1.
-        return (-scores.log_loss).exp() if self.reward == "log_loss" else scores.score
 
     def scores(self, choices: Choices, batches: Iterable[Any]) -> Scores:
         return score_child(self.child(choices), self.task, batches, self.device)
