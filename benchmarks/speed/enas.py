@@ -45,6 +45,8 @@ def _search(space: autonet.SearchSpace, spec: autonet.DataSpec) -> tuple[autonet
         controller=CONTROLLER,
         controller_updates=1,
         uniform_warmup=0,
+        cost_tolerance=None,  # the paper's algorithm, which is the baselines' too
+        reward="accuracy",
         optimizer="nesterov",
         **sizes,
     )
