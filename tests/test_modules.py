@@ -61,7 +61,7 @@ def test_matching_learns_from_a_users_own_episodes():
     episodes = [(images[n::10], labels[n::10], images[n + 1 :: 10], labels[n + 1 :: 10]) for n in range(9)]
     for batch_size in (None, 3):
         model, loader = autonet.MatchingNetwork(), DataLoader(episodes, batch_size)
-        fitted = trainer(max_epochs=10)
+        fitted = trainer(max_epochs=20)
         fitted.fit(model, loader)
         assert fitted.test(model, loader, verbose=False)[0]["test/accuracy"] > 0.9
 

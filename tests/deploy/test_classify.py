@@ -39,9 +39,15 @@ def test_the_command_labels_every_image_by_name(name, support, checkpoint, photo
     assert list(rows[0]) == ["path", "label", "probability"] + ["similarity"] * support
     assert sorted(row["path"] for row in rows) == sorted(map(str, photos.rglob("*.png")))
     assert [row["label"] for row in rows] == [Path(row["path"]).parent.name.replace("=", "'=") for row in rows]
-    cli(f"classify {options} --images {photos} --output labels.csv --batch_size 7")
+    cli(f"classify {options} --images {photos} --output labels.csv")
     assert Path("labels.csv").read_text("utf-8") == printed
     assert capsys.readouterr().out == "Wrote labels.csv\n"
+
+    cli(f"classify {options} --images {photos} --batch_size 7")
+    for row, again in zip(rows, csv.DictReader(io.StringIO(capsys.readouterr().out)), strict=True):
+        assert [again.pop(name) for name in ("path", "label")] == [row.pop(name) for name in ("path", "label")]
+        # A number on the edge may round the other way in its last digit.
+        assert list(map(float, again.values())) == pytest.approx(list(map(float, row.values())), abs=1.5e-4)
 
 
 def test_new_pictures_are_framed_as_the_test_data_was():
