@@ -158,6 +158,7 @@ def test_a_faster_rcnn_overfits_a_few_boxes():
         box_roi_pool=MultiScaleRoIAlign(["0", "1", "2"], 3, 2),
         box_head=TwoMLPHead(16 * 3 * 3, 128),
         box_predictor=FastRCNNPredictor(128, num_classes=3),
+        rpn_batch_size_per_image=16,  # among the usual 256 anchors, the one or two on a box would hardly count
         rpn_post_nms_top_n_train=32,
         rpn_post_nms_top_n_test=32,
     )
