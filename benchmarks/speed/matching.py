@@ -30,7 +30,7 @@ def _images(large: bool) -> Any:
 def _ours(large: bool, episodes: int) -> tuple[MatchingNetwork, EpisodicDataModule, int, int, str]:
     """Also the multiply-adds of embedding one image, and of one episode's context and attention."""
     (ways, classes), images = _sizes(large), _images(large)
-    unseen = [(image, int(label) + classes) for image, label in images]
+    unseen = [(image, int(label) + classes) for image, label in _images(large)]
     counts = {"train_episodes": episodes, "test_episodes": episodes}
     data = EpisodicDataModule(images, test_dataset=unseen, val_fraction=0, n_way=ways, n_query=QUERIES, **counts)  # type: ignore[arg-type]
     data.setup()

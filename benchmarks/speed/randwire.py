@@ -22,7 +22,8 @@ def _job(large: bool) -> tuple[RandWire, Any, str]:
 
 def _ours(large: bool) -> tuple[RandWire, ImageDataModule, int, str]:
     model, images, what = _job(large)
-    data = ImageDataModule(images, val_dataset=images, test_dataset=images, batch_size=BATCH)
+    others = _job(large)[1]  # training images that the test repeats would be left out
+    data = ImageDataModule(images, val_fraction=0, test_dataset=others, batch_size=BATCH)
     data.setup()
     return model, data, len(images) * model.cost()["macs"], what
 
