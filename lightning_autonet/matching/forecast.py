@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_autonet.core.metrics import wilson
 from lightning_autonet.matching.fitted import FOLDS, Rule, held_out
 
+INDEPENDENT_SHARE = 0.7  # examples label each other, so their errors tell less than as many independent ones
 LEARNING_EXPONENT = 0.4  # errors fall about as this power of the number of examples
 SURE, UNLIKELY = 0.7, 0.1  # an example is suspect if another class is this probable, and its own no more than that
 
@@ -50,7 +51,7 @@ class Forecast:
     def interval(self) -> tuple[float, float]:
         """Wilson's. Its upper end allows for the examples that each fold had to do without."""
         counts = self.counts[self.counts > 0].float()
-        ends = wilson(self.accuracy, len(counts) ** 2 / float((1 / counts).sum()))
+        ends = wilson(self.accuracy, INDEPENDENT_SHARE * len(counts) ** 2 / float((1 / counts).sum()))
         kept = float((1 - 1 / counts.clamp(max=FOLDS)).mean())
         return ends["accuracy_low"], 1 - (1 - ends["accuracy_high"]) * kept**LEARNING_EXPONENT
 
