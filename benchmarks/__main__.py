@@ -2,18 +2,16 @@
 
 import argparse
 import contextlib
-import os
-import platform
 import shutil
 import tempfile
 from collections.abc import Callable
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks import controller, fewshot, labelling, language, nas_bench, photos, search, speed, wiring
+from benchmarks.common import describe_machine, remembered
 from lightning_autonet.core.files import read_json, write_json
 from lightning_autonet.experiments.tracking import tracked
 
@@ -43,13 +41,19 @@ BENCHMARKS: dict[str, dict[str, Part]] = {
 }
 
 
+def _rows(part: Part, options: argparse.Namespace, work: str) -> list[dict[str, Any]]:
+    """Each row says where it ran, since the parts of one file may come from several machines."""
+    where = {"threads": torch.get_num_threads(), "gpu": describe_machine()["hardware"]["gpu"]}
+    return [row | where for row in part(options.data, Path(work))]
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("name", choices=BENCHMARKS)
     parser.add_argument("--data", type=Path, required=True, help="the folder of archives; see docs/results.md")
     parser.add_argument("--out", type=Path, required=True, help="the JSON file to write; any plots go beside it")
     parser.add_argument("--only", nargs="+", help="run only these parts, and keep the other rows of --out")
-    parser.add_argument("--work", type=Path, help="keep the runs here, so that an interrupted benchmark can go on")
+    parser.add_argument("--work", type=Path, help="keep runs and finished parts here, so that it can be resumed")
     parser.add_argument("--wandb", metavar="PROJECT", help="log the results to this Weights & Biases project")
     options = parser.parse_args(arguments)
     parts = BENCHMARKS[options.name]
@@ -58,27 +62,17 @@ def main(arguments: list[str] | None = None) -> None:
     if not options.data.is_dir():
         parser.error(f"--data {options.data} is not a folder")
 
-    rows = []
+    rows, plots = [], []
     with contextlib.nullcontext(options.work) if options.work else tempfile.TemporaryDirectory() as work:
         for name in options.only or parts:
-            rows += [row | {"threads": torch.get_num_threads()} for row in parts[name](options.data, Path(work))]
-        options.out.parent.mkdir(parents=True, exist_ok=True)
-        plots = [Path(shutil.copy(plot, options.out.parent)) for plot in Path(work).glob("plots/*")]
+            rows += remembered(Path(work) / "parts" / f"{options.name}-{name}.json", _rows, parts[name], options, work)
+            earlier = read_json(options.out)["rows"] if options.only and options.out.exists() else []
+            report = describe_machine() | {"rows": list({row["name"]: row for row in earlier + rows}.values())}
+            options.out.parent.mkdir(parents=True, exist_ok=True)
+            write_json(options.out, report)
+            plots = [Path(shutil.copy(plot, options.out.parent)) for plot in Path(work).glob("plots/*")]
     for row in rows:
         print(f"{row['name']}: ours {row['ours']:.4g}, baseline {row['baseline']:.4g}")
-    earlier = read_json(options.out)["rows"] if options.only and options.out.exists() else []
-    report: dict[str, Any] = {
-        "hardware": {
-            "machine": platform.machine(),
-            "cores": os.cpu_count(),
-            "vector_instructions": torch.backends.cpu.get_cpu_capability(),
-            "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
-        },
-        "versions": {"python": platform.python_version()}
-        | {name: version(name) for name in ("lightning-autonet", "torch", "lightning")},
-        "rows": list({row["name"]: row for row in earlier + rows}.values()),
-    }
-    write_json(options.out, report)
     settings = {name: report[name] for name in ("hardware", "versions")} | {"parts": options.only or list(parts)}
     with tracked(options.wandb, f"benchmark-{options.name}", settings) as tracker:
         tracker.summary({f"{row['name']}/{name}": row[name] for row in rows for name in ("ours", "baseline", "ratio")})

@@ -1,12 +1,30 @@
-"""What the training benchmarks share: their data, and running the real command line."""
+"""What the benchmarks share: their machine, their data, and running the real command line."""
 
+import os
+import platform
 import shutil
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lightning_autonet.cli import main
 from lightning_autonet.core.files import read_json, replacing, write_json
+
+
+def describe_machine() -> dict[str, Any]:
+    return {
+        "hardware": {
+            "machine": platform.machine(),
+            "cores": os.cpu_count(),
+            "vector_instructions": torch.backends.cpu.get_cpu_capability(),
+            "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        },
+        "versions": {"python": platform.python_version()}
+        | {name: version(name) for name in ("lightning-autonet", "torch", "lightning")},
+    }
 
 
 def unpacked(archive: Path, work: Path) -> Path:
@@ -31,5 +49,6 @@ def command(name: str, root: Path, *arguments: object) -> tuple[Path, dict[str, 
 def remembered(path: Path, work: Callable[..., Any], *arguments: Any) -> Any:
     """What ``work`` returns, kept in a JSON file so that an interrupted benchmark does not do it again."""
     if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
         write_json(path, work(*arguments))
     return read_json(path)
