@@ -1,16 +1,17 @@
 """The same job over several seeds, beside its baselines. A study is a list of trials, each a plain configuration."""
 
+import json
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from contextlib import closing
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lightning_autonet.core.console import is_main_process, say
 from lightning_autonet.core.drawing import save_figure
 from lightning_autonet.core.errors import InputError, require_between
-from lightning_autonet.core.files import read_json, write_json, write_records
+from lightning_autonet.core.files import write_json, write_records
 from lightning_autonet.core.method import Config, Trial
 from lightning_autonet.experiments.factory import ObjectFactory, class_of
 from lightning_autonet.experiments.folder import RunFolder
@@ -18,13 +19,16 @@ from lightning_autonet.experiments.job import ConfigSource, Job
 from lightning_autonet.experiments.quiet import quietly
 from lightning_autonet.experiments.result import Result
 from lightning_autonet.experiments.resuming import require_same_study, saying_how_to_resume
-from lightning_autonet.experiments.run import Execution
 from lightning_autonet.experiments.scoring import model_and_data
+from lightning_autonet.experiments.trials import Pool, Schedule
+from lightning_autonet.experiments.workers import Workers
 from lightning_autonet.randwire.graphs import Wiring
 from lightning_autonet.randwire.network import Operation
 from lightning_autonet.report.study import plot_study, summarize_arms, table, verdict, write_study_page
 
 MAX_REPEATS = 1000
+MAX_WORKERS = 1024
+OF_EVERY_METHOD = ("seeds", "workers")
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Study:
         swaps: ENAS: operations to replace throughout each derived architecture, at equal size, as {old: new}.
         generators: RandWire: random graph models to compare, in place of the job's own.
         operations: RandWire: node operations to compare. Set the model's target_macs to give them equal cost.
+        workers: Trials to run side by side, each with a share of the threads and one of the Trainer's GPUs.
     """
 
     seeds: int = 3
@@ -48,6 +53,7 @@ class Study:
     swaps: dict[str, str] = field(default_factory=dict)
     generators: list[Wiring] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
+    workers: int = 1
 
 
 def compare(
@@ -78,24 +84,26 @@ def compare_job(job: Job) -> Result:
         if hasattr(data, "splits") and not len(data.splits.get("test", ())):
             raise _no_test_data()
 
-    executor = _Executor(job, _folder_of(job), make)
-    job.save(executor.folder)
-    trials: list[Trial] = []
-    with saying_how_to_resume("compare", executor.folder):
-        for number, repeat in enumerate(planned, 1):
-            say(f"Repeat {number} of {len(planned)}")
-            finished = executor.run(repeat)
-            trials += finished + executor.run([t for first in finished for t in method.baselines(first, study, make)])
+    pool, folder = _pool_of(job, make), _folder_of(job)
+    job.save(folder)
+    schedule = Schedule(folder, job.wandb, lambda trial: method.baselines(trial, study, make))
+    with saying_how_to_resume("compare", folder):
+        if pool is None:
+            trials = schedule.in_turn(planned, make)
+        else:
+            with closing(pool):
+                trials = schedule.side_by_side(planned, pool)
     own_arms = {trial.arm for repeat in planned for trial in repeat}
-    return _conclude(job, trials, own_arms, executor.folder, model.monitor[1], make)
+    return _conclude(job, trials, own_arms, schedule.folder, model.monitor[1], make)
 
 
 def _check_options(job: Job) -> None:
     study = job.config["study"]
     require_between(1, MAX_REPEATS, seeds=study["seeds"])
     require_between(0, MAX_REPEATS, random=study["random"], mutations=study["mutations"])
+    require_between(1, MAX_WORKERS, workers=study["workers"])
     for name, default in asdict(Study()).items():
-        if name not in ("seeds", *job.method.study_options) and study[name] and study[name] != default:
+        if name not in (*OF_EVERY_METHOD, *job.method.study_options) and study[name] and study[name] != default:
             raise InputError(f"study.{name} does not apply to {class_of(job.config, 'model').kind}. Leave it out.")
 
 
@@ -113,26 +121,14 @@ def _folder_of(job: Job) -> RunFolder:
     return folder
 
 
-class _Executor:
-    """Runs trials one after another, each in its own folder. Those that have finished before are only read."""
-
-    def __init__(self, job: Job, folder: RunFolder, make: ObjectFactory) -> None:
-        self.wandb, self.folder, self.make = job.wandb, folder, make
-        self.repeats: Counter[str] = Counter()
-
-    def run(self, trials: Sequence[Trial]) -> list[Trial]:
-        return [trial if trial.results else self._run_one(trial) for trial in trials]
-
-    def _run_one(self, trial: Trial) -> Trial:
-        arm = re.sub(r"[^\w.=]+", "-", trial.arm).strip("-")
-        self.repeats[name := f"{arm}-seed{trial.seed}"] += 1
-        folder = self.folder.stage(name if self.repeats[name] == 1 else f"{name}-{self.repeats[name]}")
-        if folder.results.exists():
-            return replace(trial, folder=folder.path, results=read_json(folder.results))
-        say(f"== {folder.path.name}")
-        result = Execution(Job(trial.config, wandb=self.wandb), folder, self.make).run()
-        self.folder = RunFolder(result.folder.parent)  # as the main process knows it
-        return replace(trial, folder=result.folder, results=result.results)
+def _pool_of(job: Job, make: ObjectFactory) -> Pool | None:
+    """Where the trials run, if not in this process."""
+    study = job.config["study"]
+    if study["workers"] == 1:
+        return None
+    if own := re.search(r'"(__main__\.[\w.]+)"', json.dumps(job.config)):
+        raise InputError(f"Other processes cannot import {own[1]}. Move it from the script or notebook to a module.")
+    return Workers(study["workers"], make.trainer(job.config))
 
 
 def _conclude(

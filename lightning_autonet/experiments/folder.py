@@ -112,5 +112,9 @@ class RunFolder:
         return self.path / "predictions.csv"
 
     @property
+    def log(self) -> Path:
+        return self.path / "log.txt"
+
+    @property
     def wandb_id(self) -> Path:
         return self.path / "wandb-id.txt"

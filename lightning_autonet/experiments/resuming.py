@@ -130,7 +130,7 @@ def saying_how_to_resume(command: str, folder: RunFolder) -> Iterator[None]:
         if not is_interrupt and not isinstance(stop, SIGTERMException):
             raise
         if is_main_process():
-            print(f"Stopped. To go on: lightning-autonet {command} {_options_to_resume(folder)}", file=sys.stderr)
+            print(f"Stopped. To go on: {command_to_resume(command, folder)}", file=sys.stderr)
         if not is_interrupt:
             raise SystemExit(128 + signal.SIGTERM) from None  # Lightning would report success
         if threading.current_thread() is threading.main_thread():
@@ -138,8 +138,8 @@ def saying_how_to_resume(command: str, folder: RunFolder) -> Iterator[None]:
         raise KeyboardInterrupt from None
 
 
-def _options_to_resume(folder: RunFolder) -> str:
-    options = ["--ckpt_path", str(folder.path)]
+def command_to_resume(command: str, folder: RunFolder) -> str:
+    options = ["lightning-autonet", command, "--ckpt_path", str(folder.path)]
     try:
         config_beside(folder.path)
     except InputError:  # it names classes of the user's own

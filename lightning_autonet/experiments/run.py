@@ -74,7 +74,8 @@ class Execution:
         self.started, self.make = time.monotonic(), make or ObjectFactory()
         self.checkpoint = Path(job.ckpt_path).expanduser() if job.ckpt_path else None
         folder = folder or (RunFolder.around(self.checkpoint) if self.checkpoint else None)
-        self.job = job.with_config(job.method.plan(job.prepared(), folder and folder.saved_config(), self.make, alone))
+        saved = folder.saved_config() if folder else None
+        self.job = job.with_config(job.method.plan(job.prepared(), saved, self.make, alone))
         self.folder, self.place = folder or RunFolder(Path()), 0
         if folder is not None:
             self._find_checkpoint()
