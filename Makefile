@@ -2,7 +2,7 @@ PYTHON ?= python3
 CONFIG ?= enas/digits
 BIN := .venv/bin
 
-.PHONY: run test lint learn2learn
+.PHONY: run test lint learn2learn gpu-check
 
 run: .venv/.installed
 	$(BIN)/lightning-autonet run --config $(CONFIG)
@@ -15,6 +15,12 @@ lint: .venv/.installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+gpu-check: .venv/peers/installed
+	$(BIN)/python -m benchmarks.gpu_check --peers .venv/peers --out gpu-check.json
+
+.venv/peers/installed: .venv/.installed-test
+	$(BIN)/python -m benchmarks.speed.peers .venv/peers
 
 # Its own requirements would pull NumPy back, and its bundled C files are too old for Python 3.11.
 learn2learn: .venv/.installed

@@ -16,6 +16,7 @@ from lightning_autonet.core.files import read_json, write_json
 from lightning_autonet.experiments.tracking import tracked
 
 Part = Callable[[Path, Path], list[dict[str, Any]]]  # of the data folder and a working folder
+FIGURES = ("ours", "baseline", "ratio")
 BENCHMARKS: dict[str, dict[str, Part]] = {
     "speed": dict(speed.PARTS),
     "controller": {"nas-bench-macro": controller.run},
@@ -72,10 +73,10 @@ def main(arguments: list[str] | None = None) -> None:
             write_json(options.out, report)
             plots = [Path(shutil.copy(plot, options.out.parent)) for plot in Path(work).glob("plots/*")]
     for row in rows:
-        print(f"{row['name']}: ours {row['ours']:.4g}, baseline {row['baseline']:.4g}")
+        print(f"{row['name']}:", ", ".join(f"{side} {row[side]:.4g}" for side in FIGURES if side in row))
     settings = {name: report[name] for name in ("hardware", "versions")} | {"parts": options.only or list(parts)}
     with tracked(options.wandb, f"benchmark-{options.name}", settings) as tracker:
-        tracker.summary({f"{row['name']}/{name}": row[name] for row in rows for name in ("ours", "baseline", "ratio")})
+        tracker.summary({f"{row['name']}/{name}": row[name] for row in rows for name in FIGURES if name in row})
         tracker.table(
             "results",
             [{name: value for name, value in row.items() if not isinstance(value, dict | list)} for row in rows],

@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from lightning import Trainer, seed_everything
 from torch import Tensor, nn
@@ -83,7 +82,6 @@ class BenchmarkNetwork(nn.Module):
             self.layers[name] = nn.ModuleDict({option: layer(option, before, channels) for option in options})
         self.features = nn.Sequential(ConvBN(channels, round(1280 * width)), nn.ReLU(True))
         self.classifier = nn.Linear(round(1280 * width), spec.num_classes)
-        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor, choices: Choices | None = None) -> Tensor:
         x = self.stem(self.normalize(F.adaptive_avg_pool2d(images, self.side)))

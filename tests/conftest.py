@@ -15,6 +15,11 @@ settings.load_profile("quick")
 torch.set_num_threads(1)  # the tests themselves run in parallel
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Each test starts seeded, in an empty folder, and leaves no environment variable of Lightning's behind."""

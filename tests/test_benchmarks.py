@@ -4,12 +4,15 @@ import itertools
 import json
 import logging
 import lzma
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from benchmarks import controller, speed
+from benchmarks import controller, gpu_check, speed
 from benchmarks.__main__ import main
 from tests.helpers import BRIEF, BRIEF_ENAS, cli, write_classes, write_treebank
 
@@ -58,3 +61,11 @@ def test_an_lstm_of_equal_size_is_trained_beside_the_searched_cell(monkeypatch):
     monkeypatch.setattr("benchmarks.common.main", lambda arguments: cli("", *arguments, *BRIEF_ENAS.split()))
     row = rows_of("accuracy --only enas-ptb")["enas-ptb"]
     assert 1 < row["baseline_run"]["parameters"] / row["our_run"]["parameters"] < 1.02
+
+
+@pytest.mark.slow
+def test_the_gpu_check_works_without_a_gpu(downloads):
+    command = [sys.executable, "-m", "benchmarks.gpu_check", "--peers", "peers", "--out", "check.json"]
+    subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
+    rows = json.loads(Path("check.json").read_text(encoding="utf-8"))["rows"]
+    assert [row["name"] for row in rows if row["passed"]] == list(gpu_check.parts(Path()))

@@ -1,7 +1,6 @@
 """Our speed beside a peer's on equal work. Each side has its own process, and the two take turns."""
 
 import multiprocessing
-import resource
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -12,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.speed import enas, matching, peers, randwire
+from benchmarks.speed import enas, launches, matching, peers, randwire
 from benchmarks.speed.work import DEVICE, Side, Work
 
 REPEATS = 3
@@ -37,6 +36,8 @@ def _prepared(side: Side, large: bool) -> tuple[Work, int]:
 def _peak_memory() -> int:
     if DEVICE.type == "cuda":
         return torch.cuda.max_memory_allocated()
+    import resource  # which Windows lacks
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
@@ -60,7 +61,7 @@ def _macs_per_second() -> float:
     return 2048**3 / min(_seconds(lambda: matrix @ matrix) for _ in range(6))
 
 
-def _measure(name: str, large: bool) -> dict[str, Any]:
+def measure(name: str, large: bool) -> dict[str, Any]:
     baseline_name, *sides = ROWS[name]
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.speed"])
@@ -75,13 +76,13 @@ def _measure(name: str, large: bool) -> dict[str, Any]:
         seconds = [turn["seconds"] for turn in own]
         row |= {side: median(seconds), f"{side}_range": [min(seconds), max(seconds)]}
         row |= {f"{side}_peak_mb": round(own[-1]["memory"] / 2**20), f"{side}_macs": own[-1]["macs"]}
-    floor = row["ours_macs"] / _macs_per_second() or None
+    floor = (row["ours_macs"] / _macs_per_second() or None) if DEVICE.type == "cpu" else None  # launches bound a GPU
     return row | {"ratio": row["baseline"] / row["ours"], "floor": floor, "device": DEVICE.type}
 
 
 def _run(name: str, data: Path, work: Path) -> list[dict[str, Any]]:
     peers.install(work / "peers")
-    return [_measure(name, large) for large in (True, False)]
+    return [measure(name, large) for large in (True, False)]
 
 
-PARTS = {name: partial(_run, name) for name in ROWS}
+PARTS: dict[str, Any] = {name: partial(_run, name) for name in ROWS} | {"launches": launches.run}

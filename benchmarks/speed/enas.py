@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import lightning_autonet as autonet
 from benchmarks import plain
-from benchmarks.speed.work import DEVICE, ONE_EPOCH, Work, fit, noise, trainer
+from benchmarks.speed.work import DEVICE, SETTINGS, Work, fit, noise, passes, trainer
 from lightning_autonet.core.cost import macs_of
 from lightning_autonet.enas.controller import Controller
 
@@ -117,15 +117,15 @@ def nni_micro(large: bool) -> Work:
     def run() -> None:
         trainer()  # for its silence
         # NNI's own ConcatLoader yields these, in a form that Lightning now unpacks once too often.
-        batches = ([batch, mode] for mode, loader in zip(("train", "val"), loaders, strict=True) for batch in loader)
-        Trainer(**ONE_EPOCH).fit(module, batches)
+        turns = passes(list(zip(("train", "val"), loaders, strict=True)))
+        Trainer(**SETTINGS, max_epochs=1).fit(module, ([batch, mode] for mode, loader in turns for batch in loader))
 
     return Work(run, PASSES * STEPS * batch * macs)
 
 
 def _plain_search(
     space: autonet.SearchSpace, network: nn.Module, child: Callable[[Tensor, Any], Tensor], loaders: list[Any]
-) -> Callable[[], None]:
+) -> Callable[[], object]:
     controller = Controller(space.steps(), CONTROLLER).to(DEVICE)
     weights = torch.optim.SGD(network.parameters(), 5e-3, momentum=0.9, nesterov=True, weight_decay=0.01)
     policy, children = controller.optimizer(), _children(space)
@@ -133,8 +133,8 @@ def _plain_search(
     def logits_of(inputs: Tensor) -> Tensor:
         return child(inputs.to(DEVICE), next(children)).flatten(0, -2)
 
-    def run() -> None:
-        for inputs, targets in loaders[0]:
+    def turn(training: DataLoader, validation: DataLoader) -> None:
+        for inputs, targets in training:
             with torch.no_grad():
                 controller(1)
             F.cross_entropy(logits_of(inputs), targets.to(DEVICE).flatten()).backward()
@@ -143,7 +143,7 @@ def _plain_search(
             weights.zero_grad()
         samples, rewards = controller(STEPS), []
         with torch.no_grad():
-            for inputs, targets in loaders[1]:
+            for inputs, targets in validation:
                 logits, targets = logits_of(inputs), targets.to(DEVICE).flatten()
                 right = (logits.argmax(1) == targets).float().mean()
                 rewards.append(80 / F.cross_entropy(logits, targets).exp() if space.text else right)
@@ -151,7 +151,7 @@ def _plain_search(
         policy.step()
         policy.zero_grad()
 
-    return run
+    return lambda: [turn(*pair) for pair in passes([loaders])]
 
 
 def _macro_space(large: bool) -> autonet.MacroSpace:
@@ -164,7 +164,7 @@ def macro(large: bool) -> Work:
 
 def plain_macro(large: bool) -> Work:
     space = _macro_space(large)
-    network = _image_search(space, large)[0].network.to(DEVICE, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    network = _image_search(space, large)[0].network.to(DEVICE)
     return Work(_plain_search(space, network, lambda x, choices: plain.macro(network, x, choices), _loaders(large)))
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Sampler
 
-from benchmarks.speed.work import DEVICE, Work, fit, noise, trainer
+from benchmarks.speed.work import DEVICE, PASSES_OVER_DATA, Work, fit, noise, trainer
 from lightning_autonet import EpisodicDataModule, MatchingNetwork
 
 QUERIES, EACH, SIDE, FEATURES = 5, 20, 28, 64
@@ -87,7 +87,7 @@ def _easyfsl(large: bool, episodes: int) -> tuple[Any, Any]:
 
 
 def easyfsl_train(large: bool) -> Work:
-    model, predictions = _easyfsl(large, TRAINING_EPISODES)
+    model, predictions = _easyfsl(large, TRAINING_EPISODES * PASSES_OVER_DATA)
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
 
     def run() -> None:

@@ -20,3 +20,7 @@ def install(folder: Path, *packages: str) -> None:
             subprocess.run([*pip, "-C--build-option=build_ext", "learn2learn==0.2.0"], check=True)
         (folder / "installed").touch()
     sys.path.append(str(folder))  # which the processes of both sides inherit
+
+
+if __name__ == "__main__":
+    install(Path(sys.argv[1]))

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader
 
 from benchmarks import plain
-from benchmarks.speed.work import DEVICE, Work, fit, noise, trainer
+from benchmarks.speed.work import DEVICE, PASSES_OVER_DATA, Work, fit, noise, passes, trainer
 from lightning_autonet import ImageDataModule, RandWire
 
 BATCH, STEPS, CLASSES = 16, 4, 8
@@ -35,13 +35,14 @@ def train(large: bool) -> Work:
 
 def infer(large: bool) -> Work:
     model, data, macs, what = _ours(large)
+    data.predict_dataloader = lambda: [data.test_dataloader()] * PASSES_OVER_DATA  # type: ignore[assignment,method-assign]
     return Work(lambda: trainer().predict(model, data), macs, what)
 
 
 def _plain(large: bool) -> tuple[Any, DataLoader, int]:
     model, images, _ = _job(large)
     macs = len(images) * model.cost()["macs"]
-    network = model.network.to(DEVICE, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    network = model.network.to(DEVICE)
     return network, DataLoader(images, BATCH, shuffle=True), macs
 
 
@@ -50,7 +51,7 @@ def plain_train(large: bool) -> Work:
     optimizer = torch.optim.SGD(network.parameters(), 3e-3, momentum=0.9, weight_decay=0.05)
 
     def run() -> None:
-        for images, labels in loader:
+        for images, labels in passes(loader):
             F.cross_entropy(
                 plain.randwire(network, images.to(DEVICE)), labels.to(DEVICE), label_smoothing=0.1
             ).backward()
@@ -66,6 +67,6 @@ def plain_infer(large: bool) -> Work:
 
     @torch.inference_mode()
     def run() -> object:
-        return [plain.randwire(network, images.to(DEVICE)).softmax(1).cpu() for images, _ in loader]
+        return [plain.randwire(network, images.to(DEVICE)).softmax(1).cpu() for images, _ in passes(loader)]
 
     return Work(run, macs)

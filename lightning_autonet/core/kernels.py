@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
+from lightning_autonet.core.devices import laid_out
+
 LEAST_ELEMENTS = 2**13  # of a first layer's input; below this, the extra calls cost more than they save
 LOGITS_AT_ONCE = 2**18
 
@@ -45,7 +47,7 @@ def convolve_and_normalize_patches(x: Tensor, conv: nn.Conv2d, bn: nn.BatchNorm2
     variance = ((weight @ (patches @ patches.T / patches.shape[1])) * weight).sum(1).clamp(min=0)
     mean = weight @ mean if conv.bias is None else weight @ mean + conv.bias
     _track(bn, mean + centre * weight.sum(1), variance, patches.shape[1])
-    return F.conv2d(x, *folded(conv, bn, mean, variance))
+    return F.conv2d(laid_out(x), *folded(conv, bn, mean, variance))
 
 
 def _track(bn: nn.BatchNorm2d, mean: Tensor, variance: Tensor, count: int) -> None:

@@ -49,7 +49,7 @@ def time_model(model: bytes, example: np.ndarray) -> float:
 
 def _exported(network: nn.Module, example: Tensor) -> bytes:
     """By tracing, which is ten times as quick as the exporter behind ``export`` and gives onnxruntime the same work."""
-    network = copy.deepcopy(network).to("cpu", torch.float32, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    network = copy.deepcopy(network).to("cpu", torch.float32)
     file = io.BytesIO()
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(network.eval(), (example,), file, dynamo=False, opset_version=18)  # type: ignore[arg-type]

@@ -13,6 +13,7 @@ from torchmetrics import MetricCollection
 
 from lightning_autonet.core import checkpoints, sizing
 from lightning_autonet.core.cost import count_macs, count_parameters
+from lightning_autonet.core.cuda_graphs import CudaGraphs
 from lightning_autonet.core.metrics import EvaluationMetrics
 from lightning_autonet.core.optim import OptimizerConfig
 from lightning_autonet.core.progress import Progress
@@ -41,6 +42,7 @@ class AutonetModule(LightningModule):
         self.spec = stated.applied_to(DataSpec(text=stated.text))
         self.metrics = MetricCollection({})  # the user's own, measured in every evaluation beside ours
         self.evaluation, self.progress = EvaluationMetrics(), Progress()
+        self.cuda_graphs = CudaGraphs(enabled=False)
         self.own_objects: list[str] = []  # constructor arguments that a checkpoint cannot hold
         self.run_seed, self.fine_tuning = fresh_seed(), False
 
@@ -78,6 +80,9 @@ class AutonetModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         self.fit_to_data()
+
+    def teardown(self, stage: str) -> None:
+        self.cuda_graphs.clear()
 
     def cost(self) -> dict[str, int]:
         """The network's parameters, and its multiply-adds for one image or token."""

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -28,6 +28,6 @@ def seeded(*key: int | str, device: torch.device | None = None) -> Iterator[None
     with torch.random.fork_rng(accelerators, device_type=accelerators[0].type if accelerators else "cpu"):
         torch.default_generator.manual_seed(seed_from(*key))
         for accelerator in accelerators:
-            state = torch.Generator(accelerator).manual_seed(seed_from(*key)).get_state()
-            torch.get_device_module(accelerator).set_rng_state(state, accelerator)
+            with torch.cuda.device(accelerator) if accelerator.type == "cuda" else nullcontext():
+                torch.get_device_module(accelerator).manual_seed(seed_from(*key))  # which seeds the current device
         yield

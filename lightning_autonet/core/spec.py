@@ -6,12 +6,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from lightning_autonet.core.devices import laid_out
 from lightning_autonet.core.errors import InputError, require_between
 from lightning_autonet.core.preprocessing import Preprocessing, as_pair
 from lightning_autonet.core.split_record import SplitRecord, UnrecordedSplit, split_from_dict
 
 MAX_INPUT_CHANNELS = 1024
 MAX_CLASSES = 1_000_000
+torch.fx.wrap("laid_out")
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class DataSpec:
 class Normalize(nn.Module):
     """A network's first layer. It holds the training split's statistics, so callers pass pixels in [0, 1].
 
-    A grey image broadcasts to all channels. The output is channels-last, which every later layer keeps.
+    A grey image broadcasts to all channels. The output has the memory layout that suits its device.
     """
 
     mean: Tensor
@@ -82,7 +84,7 @@ class Normalize(nn.Module):
         self.register_buffer("std", torch.tensor(spec.std or [1.0] * spec.in_channels).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        return ((as_floats(images, self.channels) - self.mean) / self.std).to(memory_format=torch.channels_last)
+        return laid_out(((as_floats(images, self.channels) - self.mean) / self.std).type_as(self.mean))
 
 
 @torch.fx.wrap  # a traced graph calls it, since it branches on its input

@@ -21,9 +21,11 @@ class SupervisedModule(AutonetModule):
         stated: Stated = Stated(),
         task: Task | None = None,
         compile: bool = False,
+        cuda_graphs: bool = False,
     ) -> None:
         super().__init__(optimizer, stated)
         self.task, self.compiles = task or Classification(), compile
+        self.cuda_graphs.enabled = cuda_graphs and not compile
         self.monitor = (f"val/{self.task.monitored}", self.task.mode)
 
     def forward(self, *inputs: Tensor | None) -> Any:
@@ -36,7 +38,7 @@ class SupervisedModule(AutonetModule):
             self.network.compile()  # in place, so that the names in a checkpoint stay the same
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        with step_randomness(self):
+        with step_randomness(self), self.cuda_graphs.replaying(self.device, self.network):
             loss = self.task.loss(self, batch)
         log_loss(self, loss)
         return loss
@@ -49,10 +51,12 @@ class SupervisedModule(AutonetModule):
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """Class probabilities for images; the likeliest next tokens for text."""
-        return self.task.predict(self, batch)
+        with self.cuda_graphs.replaying(self.device, self.network):
+            return self.task.predict(self, batch)
 
     def evaluate(self, network: Network, batch: Any, prefix: str, dataloader_idx: int) -> Outputs:
-        outputs = self.task.outputs(network, batch, prefix)
+        with self.cuda_graphs.replaying(self.device, self.network):
+            outputs = self.task.outputs(network, batch, prefix)
         self.evaluation.update(
             lambda: self.task.metrics(self.spec, in_full=prefix == "test/") | dict(self.metrics.items()),
             *(prefix, loader_postfix(dataloader_idx), outputs["logits"], outputs["labels"]),

@@ -11,6 +11,7 @@ from torchmetrics.classification import MulticlassAccuracy, MulticlassCalibratio
 from torchmetrics.text import Perplexity
 
 from lightning_autonet.core.batches import IMAGES, LABELS, TOKENS, parts_of
+from lightning_autonet.core.devices import sent_to
 from lightning_autonet.core.errors import InputError, require_between
 from lightning_autonet.core.kernels import cross_entropies
 from lightning_autonet.core.metrics import ClassScores
@@ -135,9 +136,8 @@ class LanguageModelling:
         return {"perplexity": Perplexity(ignore_index=IGNORED)}
 
     def example_scores(self, outputs: Outputs) -> Tensor:
-        """The loss of each token."""
-        targets = outputs["labels"].flatten()
-        return cross_entropies(outputs["logits"].flatten(0, 1), targets)[targets != IGNORED]
+        """The loss of each token, which for padding is zero."""
+        return cross_entropies(outputs["logits"].flatten(0, 1), outputs["labels"].flatten())
 
     def score_of(self, mean: Tensor) -> Tensor:
         return mean.exp().nan_to_num(nan=torch.finfo().max)
@@ -149,7 +149,7 @@ class LanguageModelling:
     def _run(self, network: Network, parts: list[Any], stream: str | None) -> tuple[Tensor, ...]:
         tokens = parts[0]
         state = self.carried.get(stream) if stream and len(parts) > 2 and parts[2] else None
-        output = network(tokens, None if state is None else state.to(tokens.device))
+        output = network(tokens, None if state is None else sent_to(tokens.device, state))
         if stream:
             self.carried[stream] = output[1].detach().nan_to_num(0, 0, 0)
         return output

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from lightning import LightningDataModule
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from lightning_autonet.core import private
+from lightning_autonet.core import devices, private
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.seeding import fresh_seed
 from lightning_autonet.core.sizing import data_request, mismatch_of_kind
@@ -151,25 +151,33 @@ class BatchedDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.order_seed, self._resumed_at = state_dict["order_seed"], state_dict["batches_done"]
 
+    @property
+    def sends_bytes(self) -> bool:
+        """Whether a running Trainer is going to move the batches to a device that can finish them."""
+        trainer = self.trainer
+        is_running = trainer is not None and trainer.state.status == "running"
+        return is_running and trainer.strategy.root_device.type in devices.ASYNCHRONOUS  # type: ignore[union-attr]
+
     def training_loader(self, batches: Batches, workers: int = 0) -> DataLoader:
         """``batches`` has the length of one pass over the data, and goes on into later passes beyond it."""
-        return _loader(batches, _Stream(len(batches), self), workers)
+        return _loader(batches, _Stream(len(batches), self), workers, self.sends_bytes)
 
     def evaluation_loader(self, batches: Batches, workers: int = 0) -> DataLoader:
-        return _loader(batches, _Shard(len(batches)), workers)
+        return _loader(batches, _Shard(len(batches)), workers, self.sends_bytes)
 
 
 def unchanged(batch: Any) -> Any:
     return batch
 
 
-def _loader(batches: Batches, sampler: _Shard, workers: int) -> DataLoader:
+def _loader(batches: Batches, sampler: _Shard, workers: int, pinned: bool) -> DataLoader:
     return DataLoader(
         batches,
         batch_size=None,
         sampler=sampler,
         collate_fn=unchanged,
         num_workers=workers,
+        pin_memory=pinned and torch.cuda.is_available(),
         persistent_workers=workers > 0,
         generator=torch.Generator(),  # or else each pass would draw from the global stream
     )

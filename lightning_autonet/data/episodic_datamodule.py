@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -23,11 +24,12 @@ from lightning_autonet.data.episodes.blanks import Blanks, treebank_blanks
 from lightning_autonet.data.episodes.sampling import Episodes, EpisodeSampler
 from lightning_autonet.data.episodes.tasksets import TasksetSampler, is_taskset
 from lightning_autonet.data.image_base import EVALUATED, ImageDataModuleBase, Rows
-from lightning_autonet.data.labelled_images import LabelledImages
+from lightning_autonet.data.labelled_images import LabelledImages, scaled
 from lightning_autonet.data.pictures import workers_for
 from lightning_autonet.data.sources.source import FramingChoice, ImageSource, SourceName
 from lightning_autonet.data.splits.by_class import class_roles, split_by_class
 from lightning_autonet.data.splits.identity import Identities
+from lightning_autonet.data.transfer import batch_of
 from lightning_autonet.data.transforms.augmentation import Augmentation
 
 MAX_EPISODES_PER_BATCH = 4096
@@ -238,7 +240,7 @@ class EpisodicDataModule(ImageDataModuleBase):
         mean, [sampler] = torch.tensor(self.spec.mean), self.samplers("train")
         if self.keep_on_device and self.trainer and isinstance(pool := self.splits["train"], LabelledImages):
             sampler.pool = pool.to(self.trainer.strategy.root_device)  # type: ignore[union-attr]
-        make = partial(_training_batch, sampler, self.episodes_per_batch, self.augment, mean)
+        make = partial(_training_batch, sampler, self.episodes_per_batch, self.augment, mean, self.sends_bytes)
         count = math.ceil(self.episode_counts["train"] / self.episodes_per_batch)
         in_memory = isinstance(sampler, EpisodeSampler) and sampler.pool.in_memory
         return self.training_loader(Batches(make, count), workers_for(in_memory, self.num_workers))
@@ -263,16 +265,26 @@ class EpisodicDataModule(ImageDataModuleBase):
         )
 
 
-def _training_batch(
-    sampler: Sampler, size: int, augment: Augmentation, mean: Tensor, number: int
-) -> tuple[Tensor, ...]:
+def _training_batch(sampler: Sampler, size: int, augment: Augmentation, mean: Tensor, is_raw: bool, number: int) -> Any:
     episodes = sampler.draw(range(number * size, (number + 1) * size))
-    if augment == NO_AUGMENTATION and episodes.pool.in_memory:  # nothing else is random
+    if not isinstance(pool := episodes.pool, LabelledImages):
         return tuple(episodes)
-    with seeded(*sampler.key, "batch", number):
-        support, support_labels, queries, query_labels = episodes
-        support, queries = (augment(part.flatten(0, 1), mean).unflatten(0, (size, -1)) for part in (support, queries))
-    return support, support_labels, queries, query_labels
+    with nullcontext() if pool.in_memory else seeded(*sampler.key, "reading", number):  # the set may crop at random
+        support, queries = (pool.stored(indices.flatten()) for indices in (episodes.support, episodes.queries))
+    finish = partial(_augmented, augment, mean, (*sampler.key, "batch", number))
+    return batch_of(is_raw, finish, support, episodes.support_labels, queries, episodes.query_labels)
+
+
+def _augmented(augment: Augmentation, mean: Tensor, key: tuple[Any, ...], *parts: Tensor) -> tuple[Tensor, ...]:
+    support, support_labels, queries, query_labels = parts
+    with nullcontext() if augment == NO_AUGMENTATION else seeded(*key):
+        support, queries = (augment(scaled(part), mean) for part in (support, queries))
+    return (
+        support.unflatten(0, support_labels.shape),
+        support_labels,
+        queries.unflatten(0, query_labels.shape),
+        query_labels,
+    )
 
 
 def _evaluation_batch(samplers: list[Sampler], episodes: int, count: int, number: int) -> Episodes:

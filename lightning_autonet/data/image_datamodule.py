@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,12 +22,13 @@ from lightning_autonet.core.split_record import SplitRecord
 from lightning_autonet.data.batches import SPLITS, Batches, rank_and_world_size
 from lightning_autonet.data.collection import ImageCollection
 from lightning_autonet.data.image_base import ImageDataModuleBase, Rows
-from lightning_autonet.data.labelled_images import LabelledImages
+from lightning_autonet.data.labelled_images import LabelledImages, scaled
 from lightning_autonet.data.pictures import workers_for
 from lightning_autonet.data.sources.listing import Listing
 from lightning_autonet.data.sources.source import FramingChoice, ImageSource, SourceName
 from lightning_autonet.data.splits.by_image import SplitSettings, split_by_image
 from lightning_autonet.data.splits.identity import Identities
+from lightning_autonet.data.transfer import batch_of
 from lightning_autonet.data.transforms.augmentation import Augmentation
 
 FEW, HEAVY_IMBALANCE = 3, 5  # a class's images in val, and how many times as many the commonest has
@@ -194,7 +196,7 @@ class ImageDataModule(ImageDataModuleBase):
         if self.keep_on_device and self.trainer:
             images = images.to(self.trainer.strategy.root_device)
         size = min(self.batch_size, len(images))
-        make = partial(_training_batch, images, size, self.augment, mean, self.order_seed)
+        make = partial(_training_batch, images, size, self.augment, mean, self.order_seed, self.sends_bytes)
         return self.training_loader(Batches(make, len(images) // size), workers_for(images.in_memory, self.num_workers))
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
@@ -211,7 +213,7 @@ class ImageDataModule(ImageDataModuleBase):
         if not len(images):
             return []
         count = min(len(images), max(math.ceil(len(images) / self.batch_size), rank_and_world_size()[1]))
-        batches = Batches(partial(_evaluation_batch, images, count), count)
+        batches = Batches(partial(_evaluation_batch, images, count, self.sends_bytes), count)
         return self.evaluation_loader(batches, workers_for(images.in_memory, self.num_workers))
 
 
@@ -239,15 +241,27 @@ def _order(length: int, seed: int, epoch: int) -> Tensor:
 
 
 def _training_batch(
-    images: LabelledImages, size: int, augment: Augmentation, mean: Tensor, seed: int, number: int
-) -> tuple[Tensor, Tensor]:
+    images: LabelledImages, size: int, augment: Augmentation, mean: Tensor, seed: int, is_raw: bool, number: int
+) -> Any:
     epoch, place = divmod(number, len(images) // size)
     indices = _order(len(images), seed, epoch)[place * size : (place + 1) * size]
+    with seeded(seed, "reading", number):  # the set may crop at random
+        pixels = images.stored(indices)
+    return batch_of(is_raw, partial(_augmented, augment, mean, seed, number), pixels, images.labels[indices])
+
+
+def _augmented(
+    augment: Augmentation, mean: Tensor, seed: int, number: int, pixels: Tensor, labels: Tensor
+) -> tuple[Tensor, Tensor]:
     with seeded(seed, "batch", number):
-        return augment(images.examples(indices), mean), images.labels[indices]
+        return augment(scaled(pixels), mean), labels
 
 
-def _evaluation_batch(images: LabelledImages, count: int, number: int) -> tuple[Tensor, Tensor]:
+def _evaluation_batch(images: LabelledImages, count: int, is_raw: bool, number: int) -> Any:
     """Batches differ in size by one at most, so none is too small for batch statistics."""
     indices = torch.arange(number * len(images) // count, (number + 1) * len(images) // count)
-    return images.examples(indices), images.labels[indices]
+    return batch_of(is_raw, _as_floats, images.stored(indices), images.labels[indices])
+
+
+def _as_floats(pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    return scaled(pixels), labels

@@ -7,6 +7,7 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
+from lightning_autonet.core.devices import sent_to
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.seeding import generator, seeded
 from lightning_autonet.core.spec import DataSpec
@@ -21,6 +22,11 @@ class Pixels(Protocol):
     def shape(self) -> tuple[int, ...]: ...
 
     def __getitem__(self, rows: Tensor, /) -> Tensor: ...
+
+
+def scaled(images: Tensor) -> Tensor:
+    """Bytes become floats in [0, 1]."""
+    return images if images.is_floating_point() else images / 255
 
 
 @dataclass(frozen=True)
@@ -48,14 +54,16 @@ class LabelledImages:
         return isinstance(self.pixels, Tensor)
 
     def examples(self, indices: Tensor) -> Tensor:
-        """Float images [n, C, H, W]; bytes are scaled to [0, 1]."""
+        """Float images [n, C, H, W]."""
+        return scaled(self.stored(indices))
+
+    def stored(self, indices: Tensor) -> Tensor:
+        """The images as they are kept, which is usually as bytes."""
         rows = self.rows[indices]
-        if isinstance(self.pixels, Tensor):  # in the order of memory, each image is one copy
-            rows = rows.to(self.pixels.device, non_blocking=True)
-            images = self.pixels.permute(0, 2, 3, 1).index_select(0, rows).permute(0, 3, 1, 2)
-        else:
-            images = self.pixels[rows]
-        return images if images.is_floating_point() else images / 255
+        if not isinstance(self.pixels, Tensor):
+            return self.pixels[rows]
+        by_pixel = self.pixels.permute(0, 2, 3, 1)  # in the order of memory, each image is one copy
+        return by_pixel.index_select(0, sent_to(self.pixels.device, rows)).permute(0, 3, 1, 2)
 
     def to(self, device: torch.device) -> Self:
         """With its pixels on ``device``, if they are in memory."""

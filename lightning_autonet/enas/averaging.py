@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
-from torch import nn
+from torch import Tensor, nn
 
 
 class LateWeightAveraging(WeightAveraging):
@@ -15,7 +15,7 @@ class LateWeightAveraging(WeightAveraging):
     """
 
     def __init__(self, start: float) -> None:
-        super().__init__(use_buffers=True)
+        super().__init__(use_buffers=True, multi_avg_fn=_running_mean)
         self.start, self.has_started = start, False
 
     def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
@@ -46,6 +46,16 @@ class LateWeightAveraging(WeightAveraging):
         self.has_started = trainer.state.fn == "fit" and "averaging_state" in checkpoint
         if self.has_started:
             super().on_load_checkpoint(trainer, pl_module, checkpoint)
+
+
+def _running_mean(means: list[Tensor], latest: list[Tensor], count: Tensor) -> None:
+    """On CUDA, torch's own fails on whole numbers, such as a normalisation's count of batches."""
+    share = 1 / (int(count) + 1)
+    for mean, value in zip(means, latest, strict=True):
+        if mean.is_floating_point():
+            mean.lerp_(value.type_as(mean), share)
+        else:
+            mean.copy_(value)
 
 
 def upgrade_average(checkpoint: dict[str, Any], average: dict[str, Any], network: nn.Module) -> None:

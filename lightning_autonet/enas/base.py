@@ -28,11 +28,12 @@ class ENASModule(SupervisedModule):
         classification: Classification,
         max_grad_norm: float,
         compile: bool = False,
+        cuda_graphs: bool = False,
     ) -> None:
         if space.text and classification.class_weight is not None:
             raise InputError("class_weight is for images, not text. Leave it out.")
         task = LanguageModelling() if space.text else classification
-        super().__init__(optimizer, replace(stated, text=space.text), task, compile)
+        super().__init__(optimizer, replace(stated, text=space.text), task, compile, cuda_graphs)
         require_at_least(1e-9, max_grad_norm=max_grad_norm)
         self.space, self.max_grad_norm = space, max_grad_norm
         # Looking at each gradient makes the host wait for the device. Our image spaces normalise every layer.
@@ -69,7 +70,7 @@ class ENASModule(SupervisedModule):
         if self.teacher is not None:
             checkpoint[KEY]["teacher"] = self.teacher.saved()
         if "train" in self.task.carried:  # each rank is part-way through rows of its own
-            state = self.task.carried["train"]
+            state = self.task.carried["train"].to(self.trainer.strategy.root_device)  # NCCL gathers from no other
             checkpoint[KEY]["recurrent_states"] = self.trainer.strategy.all_gather(state).view(-1, *state.shape).cpu()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

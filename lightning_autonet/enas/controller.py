@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_autonet.core.devices import sent_to
 from lightning_autonet.core.errors import InputError, require_at_least, require_between
 from lightning_autonet.enas.decisions import Anchor, Choice, Choices, Decision, Link, Skips, Step
 
@@ -108,12 +109,12 @@ class Controller(nn.Module):
             return self._unroll(count, generator, greedy, given)
 
     def _unroll(self, count: int, generator: torch.Generator | None, greedy: bool, given: Any) -> Samples:
-        start = self.start.expand(count, -1)
+        start, device = self.start.expand(count, -1), self.start.device
         inputs, state, biases = start, None, iter(self.biases)
         pointed_at = {name for step in self.steps if isinstance(step, Link | Skips) for name in step.among}
         anchors, keys, answers, skip_kls = {}, {}, [], []
         option_probabilities = defaultdict(list)
-        log_prob = entropy = start.new_zeros(count)
+        log_prob = entropy = torch.zeros(count, dtype=torch.float32, device=device)
         for step in self.steps:
             state = self.lstm(inputs, state)
             hidden, inputs = state[0], start
@@ -129,10 +130,12 @@ class Controller(nn.Module):
                 logits = self.score((earlier + self.query(hidden)[:, None]).tanh()).squeeze(2)
             log_p = self._log_probabilities(step, logits + next(biases))  # [count, questions, answers]
             if given is not None:
-                picked = torch.tensor([_encode(step, choices[step.name]) for choices in given], device=log_p.device)
+                picked = sent_to(device, torch.tensor([_encode(step, choices[step.name]) for choices in given]))
+            elif greedy:
+                picked = log_p.argmax(2)
             else:  # the largest after Gumbel noise is a draw from the softmax
-                noise = 0 if greedy else torch.empty(log_p.shape).exponential_(generator=generator).log().to(log_p)
-                picked = (log_p - noise).argmax(2)
+                noise = torch.empty(log_p.shape, dtype=torch.float32).exponential_(generator=generator).log()
+                picked = (log_p - sent_to(device, noise)).argmax(2)
             answers.append((step, picked))
             log_prob = log_prob + log_p.gather(2, picked[..., None]).sum((1, 2))
             entropy = entropy - (log_p.exp() * log_p).sum((1, 2))
@@ -146,13 +149,16 @@ class Controller(nn.Module):
                 weights = F.one_hot(picked[:, 0], len(step.among))
             else:
                 weights = picked / (1 + picked.sum(1, keepdim=True))
-                log_target = log_p.new_tensor([1 - self.settings.skip_target, self.settings.skip_target]).log()
+                log_target = sent_to(
+                    device, torch.tensor([1 - self.settings.skip_target, self.settings.skip_target])
+                ).log()
                 skip_kls.append((log_p.exp() * (log_p - log_target)).sum((1, 2)))
-            inputs = (weights[..., None] * torch.stack([anchors[name] for name in step.among], dim=1)).sum(1)
+            inputs = (
+                weights[..., None].type_as(start) * torch.stack([anchors[name] for name in step.among], dim=1)
+            ).sum(1)
 
-        values = {step.name: [_decode(step, row) for row in picked.tolist()] for step, picked in answers}
         return Samples(
-            [{name: column[sample] for name, column in values.items()} for sample in range(count)],
+            _choices_in(answers) if given is None else list(given),
             log_prob,
             entropy,
             torch.stack(skip_kls).mean(0) if skip_kls else start.new_zeros(count),
@@ -162,11 +168,12 @@ class Controller(nn.Module):
     def _log_probabilities(self, step: Decision, logits: Tensor) -> Tensor:
         settings = self.settings
         limit = (isinstance(step, Choice) and settings.op_tanh_constant) or settings.tanh_constant
-        logits = logits / settings.temperature
+        logits = logits.float() / settings.temperature
         logits = limit * logits.tanh() if limit else logits
         if isinstance(step, Skips):  # a yes-or-no question for each earlier step
             return torch.stack([-logits, logits], dim=2).log_softmax(2)
-        return (logits + logits.new_tensor(step.prior) if step.prior else logits)[:, None].log_softmax(2)
+        logits = logits + sent_to(logits.device, torch.tensor(step.prior)) if step.prior else logits
+        return logits[:, None].log_softmax(2)
 
     @property
     def baseline(self) -> Tensor:
@@ -179,7 +186,8 @@ class Controller(nn.Module):
         rewards = rewards.float().nan_to_num(0, 0, 0)  # a child that blew up earns nothing
         everyones = gather(rewards)
         decay = settings.baseline_decay ** everyones.numel()
-        self.reward_average.lerp_(torch.stack([everyones.mean(), everyones.new_ones(())]), 1 - decay)
+        latest = torch.stack([everyones.mean(), everyones.new_ones(())])
+        self.reward_average.lerp_(latest.type_as(self.reward_average), 1 - decay)
         if settings.advantage == "moving":
             advantages = rewards - self.baseline
         else:
@@ -208,6 +216,14 @@ class Controller(nn.Module):
 def _initial_bias(step: Decision) -> nn.Parameter:
     values = (step.bias or [0] * len(step.options)) if isinstance(step, Choice) else [0] * len(step.among)
     return nn.Parameter(torch.tensor(values, dtype=torch.float32))
+
+
+def _choices_in(answers: list[tuple[Decision, Tensor]]) -> list[Choices]:
+    """The host waits for the device once, for all answers together."""
+    together = torch.cat([picked for _, picked in answers], dim=1).cpu()
+    columns = together.split([picked.shape[1] for _, picked in answers], dim=1)
+    values = {s.name: [_decode(s, row) for row in rows.tolist()] for (s, _), rows in zip(answers, columns, strict=True)}
+    return [{name: column[sample] for name, column in values.items()} for sample in range(len(together))]
 
 
 def _decode(step: Decision, picked: list[int]) -> Any:

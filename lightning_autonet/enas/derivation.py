@@ -20,7 +20,7 @@ from tqdm import tqdm
 from lightning_autonet.core import private
 from lightning_autonet.core.cost import evaluating
 from lightning_autonet.core.seeding import seed_from, seeded
-from lightning_autonet.core.tasks import Network, Task
+from lightning_autonet.core.tasks import IGNORED, Network, Task
 from lightning_autonet.data.batches import Batches
 from lightning_autonet.enas.decisions import Choices
 from lightning_autonet.enas.spaces import SearchSpace
@@ -42,15 +42,17 @@ class Scores(NamedTuple):
 
 
 def score_child(child: Network, task: Task, batches: Iterable[Any], device: torch.device) -> Scores:
-    scores, losses = [], []
+    scores, losses, counts = [], [], []
     for batch in batches:
         outputs = task.outputs(child, move_data_to_device(batch, device))
         scores.append(task.example_scores(outputs))
+        counts.append((outputs["labels"] != IGNORED).sum())
         is_text = task.metric == "perplexity"
         losses.append(
             scores[-1] if is_text else F.cross_entropy(outputs["logits"], outputs["labels"], reduction="none")
         )
-    return Scores(task.score_of(torch.cat(scores).mean()), torch.cat(losses).mean().nan_to_num(math.inf))
+    score, loss = (torch.cat(values).sum() / torch.stack(counts).sum() for values in (scores, losses))
+    return Scores(task.score_of(score), loss.nan_to_num(math.inf))
 
 
 @dataclass(frozen=True)

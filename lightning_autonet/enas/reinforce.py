@@ -3,9 +3,11 @@
 from typing import TYPE_CHECKING
 
 import torch
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
 from lightning_autonet.core.cost import evaluating
+from lightning_autonet.core.devices import sent_to
 from lightning_autonet.core.seeding import generator, seeded
 from lightning_autonet.data.batches import Batches
 from lightning_autonet.enas.derivation import Scores
@@ -29,11 +31,12 @@ def train_controller(search: "ENASSearch", held_out: Batches, update: int) -> di
     batch_count = 1 if settings.advantage == "standardized" else settings.samples
     numbers = torch.randint(len(held_out), (batch_count,), generator=stream).tolist()
     with seeded(search.run_seed, "rewards", update), evaluating(search.network):
-        batches = [held_out[number] for number in numbers]
+        batches = [move_data_to_device(held_out[number], search.device) for number in numbers]
         with strategy.precision_plugin.forward_context():
             scores = [search.scores(child, [batches[i % batch_count]]) for i, child in enumerate(samples.choices)]
     rewards = torch.stack([_reward(search, child) for child in scores])
-    rewards = rewards * rewards.new_tensor([search.budget().discount(choices) for choices in samples.choices])
+    discounts = [search.budget().discount(choices) for choices in samples.choices]
+    rewards = rewards * sent_to(search.device, torch.tensor(discounts, dtype=rewards.dtype))
 
     loss = search.controller.loss(samples, rewards, gather=search.all_gather)
     search.controller.descend(loss, search.controller_optimizer, mean_over_ranks=strategy.reduce)

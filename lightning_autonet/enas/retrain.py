@@ -53,6 +53,7 @@ class ENASRetrain(ENASModule):
         min_lr: The learning rate that the schedule falls to.
         max_grad_norm: Gradients are clipped to this norm.
         compile: Run the network through torch.compile.
+        cuda_graphs: Otherwise, on one CUDA device, record its kernels and replay them.
         in_channels: Channels of an image. By default from the data.
         image_size: Image side, or (height, width), that the network is laid out for. By default from the data.
         class_names: With your own loaders, the name of each class, in the order of the labels.
@@ -83,6 +84,7 @@ class ENASRetrain(ENASModule):
         min_lr: float = 0.0,
         max_grad_norm: float = 5.0,
         compile: bool = False,
+        cuda_graphs: bool = True,
         in_channels: int | None = None,
         image_size: ImageSize | None = None,
         class_names: list[str] | None = None,
@@ -101,6 +103,7 @@ class ENASRetrain(ENASModule):
             Classification(label_smoothing, auxiliary_weight, class_weight),
             max_grad_norm,
             compile,
+            cuda_graphs,
         )
         require_between(0, 1, average_from=average_from, distillation=distillation, distill_until=distill_until)
         self.save_hyperparameters(ignore=["architecture", "space"])
@@ -160,7 +163,8 @@ class ENASRetrain(ENASModule):
         with step_randomness(self):
             if self.progress.batches == 0:
                 restart_statistics(self.network, images)
-            logits = self(images)
+            with self.cuda_graphs.replaying(self.device, self.network):
+                logits = self(images)
         loss = self.task.loss(lambda _: logits, batch)
         if self.teacher is not None and self.distillation and self.progress.share <= self.distill_until:
             loss = loss.lerp(self.teacher.loss(self.space, images, logits), self.distillation)

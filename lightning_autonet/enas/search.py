@@ -41,6 +41,7 @@ CHILDREN_PER_DRAW = 64  # training steps whose children one controller call samp
 TIMED_TURNS = 10  # the least that the controller has in a search that max_time ends
 MAX_CHILDREN_PER_STEP = 1024
 WHOLE_WARMUP = 0.4
+CURVES = ("reward", "entropy", "baseline")
 
 
 class ENASSearch(ENASModule):
@@ -247,7 +248,7 @@ class ENASSearch(ENASModule):
             rows = [train_controller(self, self._held_out, update) for update in updates]
             means = {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}
             self.history.append({"update": updates.stop, **means})
-            curves = {f"search/{name}": means[name] for name in ("reward", "entropy", "baseline")}
+            curves = {f"search/{name}": torch.full((), means[name], device=self.device) for name in CURVES}
             self.log_dict(curves, on_step=False, on_epoch=True, batch_size=1, sync_dist=True)
 
     def _is_controllers_turn(self) -> bool:

@@ -43,7 +43,6 @@ class Conv4(nn.ModuleList):
                 self.append(Halve())
             if block < 3:
                 self.append(nn.ReLU(inplace=True))  # after pooling it gives the same, on a quarter of the values
-        self.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in self:  # torch 2.9 would compile an nn.Sequential in pieces

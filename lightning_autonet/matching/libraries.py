@@ -45,7 +45,7 @@ class LibraryBackbone(nn.Module):
         assert own.preprocessing is not None
         self.preprocessing = replace(own.preprocessing, image_size=self.size)  # from a file to what `forward` takes
         self.normalize = Normalize(own)
-        self.model = model.to(memory_format=torch.channels_last)
+        self.model = model
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(resized(self.normalize(images), self.size))

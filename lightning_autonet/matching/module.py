@@ -82,6 +82,7 @@ class MatchingNetwork(AutonetModule):
         schedule: How the learning rate falls.
         lr_warmup: Share of training over which the learning rate rises to its peak.
         compile: Run the network through torch.compile.
+        cuda_graphs: Otherwise, on one CUDA device, record its kernels and replay them.
         in_channels: Channels of an image. By default from the data.
         image_size: Image side, or (height, width), that the backbone is laid out for. By default a torchvision or
             timm model's own, to which images are scaled, and otherwise the data's.
@@ -117,6 +118,7 @@ class MatchingNetwork(AutonetModule):
         schedule: ScheduleName = "cosine",
         lr_warmup: float = 0.1,
         compile: bool = False,
+        cuda_graphs: bool = True,
         in_channels: int | None = None,
         image_size: ImageSize | None = None,
         preprocessing: Preprocessing | None = None,
@@ -148,6 +150,7 @@ class MatchingNetwork(AutonetModule):
             four_turns,
         )
         self.pretrained, self.symmetric, self.compiles = pretrained, symmetric, compile
+        self.cuda_graphs.enabled = cuda_graphs and not compile
         self.finetune_steps, self.finetune_lr = finetune_steps, finetune_lr
         self.needs_classes = self.spec.text  # the vocabulary
         self._features: FeatureCache | None = None
@@ -246,7 +249,8 @@ class MatchingNetwork(AutonetModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         support, support_labels, queries, query_labels = _with_episode_axis(batch)
-        with step_randomness(self):
+        parts = self.network.backbone, self.network.query_backbone, self.network.query_context
+        with step_randomness(self), self.cuda_graphs.replaying(self.device, *parts):
             features = self.network.embed_episodes(support, queries)
             loss = matching_loss(self.network.attend(*features), support_labels, query_labels)
             if self.symmetric:

@@ -60,6 +60,7 @@ class RandWire(SupervisedModule):
         schedule: How the learning rate falls.
         lr_warmup: Share of training over which the learning rate rises to its peak.
         compile: Run the network through torch.compile.
+        cuda_graphs: Otherwise, on one CUDA device, record its kernels and replay them.
         in_channels: Channels of an image. By default from the data.
         image_size: Image side, or (height, width), that the network is laid out for. By default from the data.
         class_names: With your own loaders, the name of each class, in the order of the labels.
@@ -88,6 +89,7 @@ class RandWire(SupervisedModule):
         schedule: ScheduleName = "cosine",
         lr_warmup: float = 0.05,
         compile: bool = False,
+        cuda_graphs: bool = True,
         in_channels: int | None = None,
         image_size: ImageSize | None = None,
         class_names: list[str] | None = None,
@@ -98,6 +100,7 @@ class RandWire(SupervisedModule):
             sizing.Stated(num_classes, in_channels, image_size, class_names, preprocessing),
             Classification(label_smoothing, class_weight=class_weight),
             compile,
+            cuda_graphs,
         )
         self.save_hyperparameters()
         keep_arguments(self)

@@ -194,7 +194,6 @@ class RandWireNetwork(nn.Module):
         self.widen = relu_conv_bn(self.body.channels[-1], HEAD_CHANNELS)
         self.dropout = nn.Dropout(config.dropout)
         self.classifier = classifier(HEAD_CHANNELS, spec.num_classes)
-        self.to(memory_format=torch.channels_last)
 
     @property
     def stages(self) -> list[Stage]:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from lightning_autonet.core.devices import sent_to
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.seeding import generator
 
@@ -86,8 +87,8 @@ class Episodes:
 
     def __iter__(self) -> Iterator[Tensor]:
         for indices, labels in ((self.support, self.support_labels), (self.queries, self.query_labels)):
-            yield self.pool.examples(indices.flatten()).unflatten(0, indices.shape).to(self.device)
-            yield labels.to(self.device)
+            yield sent_to(self.device, self.pool.examples(indices.flatten()).unflatten(0, indices.shape))
+            yield sent_to(self.device, labels)
 
 
 class EpisodeSampler:

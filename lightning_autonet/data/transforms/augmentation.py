@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_autonet.core.devices import sent_to
 from lightning_autonet.core.errors import require_between
 
 
@@ -87,4 +88,4 @@ class Augmentation:
 
 def _beside(images: Tensor, drawn: Tensor) -> Tensor:
     """Draws are made on the CPU, so that they are the same wherever the images are kept."""
-    return drawn.to(images.device, non_blocking=True)
+    return sent_to(images.device, drawn)

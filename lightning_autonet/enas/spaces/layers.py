@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_autonet.core.devices import laid_out
 from lightning_autonet.core.layers import ConvBN, conv, depthwise, stem
 from lightning_autonet.core.spec import DataSpec
 from lightning_autonet.enas.spaces.cost import Cost, Shape, halved, part_cost
@@ -11,6 +12,7 @@ from lightning_autonet.enas.spaces.cost import Cost, Shape, halved, part_cost
 WORKING_SIDE = 32  # the paper's; the stem brings larger images down to about this
 MAX_LAYERS = 128
 MAX_CHANNELS = 1024
+torch.fx.wrap("laid_out")
 
 
 def image_stem(spec: DataSpec, channels: int) -> nn.Module:
@@ -44,8 +46,9 @@ class FactorizedReduction(nn.Module):
         # The diagonal of each 2×2 block. Slices would give gradients that are not channels-last, and on AVX2
         # torch's narrow channels-last 1×1 convolution corrupts memory at stride 2.
         blocks = x.permute(0, 2, 3, 1).unflatten(2, (-1, 2)).unflatten(1, (-1, 2))  # [N, H/2, 2, W/2, 2, C]
-        even, odd = blocks.diagonal(0, 2, 4).movedim(4, 0).contiguous().unbind()
-        return self.bn(torch.cat([self.even(even.permute(0, 3, 1, 2)), self.odd(odd.permute(0, 3, 1, 2))], dim=1))
+        halves = blocks.diagonal(0, 2, 4).movedim(4, 0).contiguous().unbind()
+        even, odd = (laid_out(halves[half].permute(0, 3, 1, 2)) for half in (0, 1))
+        return self.bn(torch.cat([self.even(even), self.odd(odd)], dim=1))
 
 
 @torch.fx.wrap

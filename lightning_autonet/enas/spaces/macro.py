@@ -152,7 +152,6 @@ class MacroNetwork(nn.Module):
                 channels = wider
         self.dropout = nn.Dropout(space.dropout)
         self.classifier = classifier(channels, spec.num_classes, bias=False)
-        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor, choices: Choices | None = None) -> Tensor:
         chain = self.space.chain(self.choices or choices or {})

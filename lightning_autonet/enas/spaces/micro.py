@@ -289,7 +289,6 @@ class MicroNetwork(nn.Module):
             self.cells.append(cell)
         self.dropout = nn.Dropout(space.dropout)
         self.classifier = classifier(widths[1], spec.num_classes, bias=False)
-        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor, choices: Choices | None = None) -> Tensor | tuple[Tensor, Tensor]:
         """Logits; in training with an auxiliary head, its logits too."""

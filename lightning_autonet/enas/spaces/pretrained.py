@@ -177,7 +177,7 @@ class SharedNetwork(PretrainedNetwork):
         child.side = int(choices["image_size"])
         for name, part in self.named_children():
             child.add_module(name, part)
-        return child.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return child
 
 
 def _as_shares(values: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ class PretrainedNetwork(nn.Module):
 
     def with_classes(self, count: int) -> "PretrainedNetwork":
         self.classifier = classifier(self.classifier.in_features, count)
-        return self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return self
 
     def skippable(self) -> list[str]:
         """The blocks whose shortcut can stand in for them."""

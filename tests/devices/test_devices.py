@@ -31,7 +31,7 @@ from tests.helpers import (
     trainer,
 )
 
-gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+gpu = pytest.mark.gpu
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two GPUs")
 
 
@@ -61,7 +61,7 @@ class CompareRanks(Callback):
 
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize(
-    ("accelerator", "strategy"), [("cpu", "ddp_fork"), pytest.param("cuda", "ddp_spawn", marks=two_gpus)]
+    ("accelerator", "strategy"), [("cpu", "ddp_fork"), pytest.param("cuda", "ddp_spawn", marks=[gpu, two_gpus])]
 )
 def test_two_processes_see_different_data_end_alike_and_score_as_one(job, accelerator, strategy):
     model, data = small_job(job)  # whose validation and test sets two ranks do not divide
@@ -111,10 +111,23 @@ def test_two_nodes_make_one_run(capsys, monkeypatch):
 def test_mixed_precision_trains(job, precision, device):
     model, data = small_job(job)
     plugin = MixedPrecision(precision, device, torch.amp.GradScaler(device, 64.0) if precision == "16-mixed" else None)
-    fitted = trainer(plugins=[plugin], accelerator=device, devices=1, limit_train_batches=3)
+    fitted = trainer(plugins=[plugin], accelerator=device, devices=1, limit_train_batches=3 if device == "cpu" else 6)
     fitted.fit(model, data)
     assert fitted.callback_metrics[model.monitor[0]].isfinite()
     assert fitted.optimizers[0].state  # no step was skipped for overflow
+
+
+@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("precision", ["bf16-true", "64-true"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
+def test_other_precisions_train(job, precision, device):
+    model, data = small_job(job)
+    fitted = trainer(precision=precision, accelerator=device, devices=1, limit_train_batches=2, limit_val_batches=1)
+    fitted.fit(model, data)
+    assert fitted.callback_metrics[model.monitor[0]].isfinite()
+    if job.startswith("search"):
+        assert model.updates_done
+        assert model.derive().choices
 
 
 @pytest.mark.parametrize("job", ["randwire", "matching"])

@@ -1,0 +1,24 @@
+"""What differs between devices: the memory layout that is safe on each, and which copies need no waiting."""
+
+import torch
+from torch import Tensor
+
+# Channels-last is quicker, but only these kinds of device get it, each from the first torch that is right in it.
+# Before 2.14, CUDA gives padded average pooling wrong gradients (pytorch/pytorch#188344). On MPS that, and batch
+# normalisation, crash or are wrong (#175189, #175190, #188371).
+CHANNELS_LAST_SINCE = {"cpu": "2.0", "cuda": "2.14"}
+# MPS may read a non-blocking copy's source after it has been freed (#189690).
+ASYNCHRONOUS = {"cuda"}
+_CHANNELS_LAST = {kind for kind, version in CHANNELS_LAST_SINCE.items() if torch.__version__ >= version}
+
+
+def laid_out(images: Tensor) -> Tensor:
+    """Convolutions keep their input's layout, so this decides a whole network's. Weights have the default one."""
+    is_safe = images.device.type in _CHANNELS_LAST
+    # Not `contiguous()`, which leaves the strides of a single channel as they are.
+    return images.to(memory_format=torch.channels_last if is_safe else torch.contiguous_format)
+
+
+def sent_to(device: torch.device | None, tensor: Tensor) -> Tensor:
+    """A copy to ``device``, for which the host does not wait where that is safe."""
+    return tensor.to(device, non_blocking=device is not None and device.type in ASYNCHRONOUS)
