@@ -27,7 +27,8 @@ def count_parameters(network: nn.Module) -> int:
 
 def count_macs(network: nn.Module, example: Tensor) -> int:
     """Multiply-adds in the convolutions and matrix products of one inference pass over ``example``."""
-    example = example.to(next(network.parameters(), example).device)
+    weight = next(network.parameters(), example)
+    example = example.to(weight.device, weight.dtype if example.is_floating_point() else None)
     with evaluating(network):
         return macs_of(lambda: network(example))
 

@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -71,7 +72,8 @@ def add_up(first: Tensor, *others: Tensor) -> Tensor:
 def resized(images: Tensor, size: tuple[int, int]) -> Tensor:
     if images.shape[2:] == size:
         return images
-    return F.interpolate(images, size, mode="bilinear", antialias=bool(images.shape[2] > size[0]))
+    precise = images.to(torch.promote_types(images.dtype, torch.float32))  # a CPU cannot antialias in 16 bits
+    return F.interpolate(precise, size, mode="bilinear", antialias=bool(images.shape[2] > size[0])).to(images.dtype)
 
 
 def classifier(features: int, num_classes: int, bias: bool = True) -> nn.Module:

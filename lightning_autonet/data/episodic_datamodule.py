@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -290,4 +289,5 @@ def _augmented(augment: Augmentation, mean: Tensor, key: tuple[Any, ...], *parts
 def _evaluation_batch(samplers: list[Sampler], episodes: int, count: int, number: int) -> Episodes:
     setting, place = divmod(number, count)
     batch = samplers[setting].draw(range(place * episodes // count, (place + 1) * episodes // count))
-    return replace(batch, is_main_setting=setting == 0)
+    batch.is_main_setting = setting == 0
+    return batch

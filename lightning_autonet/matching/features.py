@@ -14,7 +14,7 @@ BASELINE_SIDE = 32
 
 
 class FeatureCache:
-    """What each of ``views`` makes of the examples of one pool."""
+    """What each of ``views`` makes of the examples of one pool, which it gets as they are."""
 
     def __init__(self, pool: Pool, views: dict[str, Callable[[Tensor], Tensor]], device: torch.device) -> None:
         self.pool, self.views, self.device = pool, views, device
@@ -36,9 +36,9 @@ class FeatureCache:
         wanted = torch.cat([episodes.support, episodes.queries], dim=1)
         missing = wanted[~self.known[wanted]].unique()
         for chunk in missing.split(CHUNK) if len(missing) else ():
-            examples = self.pool.examples(chunk).to(self.device)
+            examples = self.pool.examples(chunk)
             for name, view in self.views.items():
-                features = view(examples)
+                features = view(examples).to(self.device)
                 if name not in self.features:
                     self.features[name] = features.new_empty(len(self.pool), features.shape[1])
                 self.features[name][chunk] = features
@@ -50,6 +50,6 @@ def raw_pixels(images: Tensor) -> Tensor:
     """The baseline's features, whose dot products are cosines. Large images are scaled down first."""
     height, width = (min(side, BASELINE_SIDE) for side in images.shape[2:])
     if (height, width) != images.shape[2:]:
-        images = F.adaptive_avg_pool2d(images.float(), (height, width))
+        images = F.adaptive_avg_pool2d(images.cpu().float(), (height, width))  # MPS pools only by whole factors
     pixels = images.float().flatten(1)
     return F.normalize(pixels - pixels.mean(1, keepdim=True), dim=1)

@@ -25,14 +25,14 @@ def plot_episode(model: MatchingNetwork, episodes: Episodes) -> "Figure":
     step = -(-episodes.queries.shape[1] // QUERIES_SHOWN)
     support, queries = (episodes.pool.examples(rows) for rows in (episodes.support[0], episodes.queries[0, ::step]))
     support_labels, query_labels = episodes.support_labels[0], episodes.query_labels[0, ::step]
-    network = model.adapted_to(support.to(model.device), support_labels.to(model.device))
+    inputs = model.as_input(support), model.as_input(queries)
+    network = model.adapted_to(inputs[0], support_labels.to(model.device))
     with evaluating(network):
-        features = network.embed_episodes(support[None].to(model.device), queries[None].to(model.device))
-        log_attention = network.attend(*features).cpu()
+        log_attention = network.attend(*network.embed_episodes(inputs[0][None], inputs[1][None])).float().cpu()
     logits = sum_by_class(log_attention, support_labels[None])[0]
     if model.fits_attention:
         with evaluating(network):
-            examples, asked = (network.embed(part.to(model.device), True).float().cpu() for part in (support, queries))
+            examples, asked = (network.embed(part, True).float().cpu() for part in inputs)
         rule = fit_attention(examples, support_labels)
         logits, log_attention = rule(asked), rule.attention(asked).log().log_softmax(1)[None]
     correct = logits.argmax(1) == query_labels

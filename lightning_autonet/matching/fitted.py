@@ -152,7 +152,7 @@ def held_out(
 
 def _calibrated(logits: Tensor, labels: Tensor, prior: float) -> tuple[float, float]:
     """The least loss over the sharpnesses, counting the prior, and the sharpness that has it."""
-    margins, steps = logits - logits.gather(1, labels[:, None]), torch.linspace(-2, 2, 81)
+    margins, steps = logits - logits.gather(1, labels[:, None]), torch.linspace(-2, 2, 81, dtype=logits.dtype)
     sharpnesses = prior * steps.exp()
     losses = torch.cat([(part[:, None, None] * margins).logsumexp(2).sum(1) for part in sharpnesses.split(27)])
     losses += (steps / PRIOR_SPREAD).square() / 2

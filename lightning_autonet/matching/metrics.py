@@ -19,16 +19,16 @@ class EpisodeAccuracy(Metric):
     same kind. Without, it is given labels within each episode, and its interval is over episodes.
     """
 
-    moments: Tensor
+    moments: Tensor  # the episodes' count, and the sum and the sum of squares of their accuracies
     asked: Tensor
     errors: Tensor
 
     def __init__(self, classes: int = 0, with_interval: bool = True) -> None:
         super().__init__()
         self.classes, self.with_interval = classes, with_interval
-        self.add_state("moments", torch.zeros(3), dist_reduce_fx="sum")  # the episodes' count, sum and sum of squares
-        for state in ("asked", "errors"):
-            self.add_state(state, torch.zeros(classes), dist_reduce_fx="sum")
+        for state, size in (("moments", 3), ("asked", classes), ("errors", classes)):
+            # Under bf16-true the default type would stop counting at 256.
+            self.add_state(state, torch.zeros(size, dtype=torch.float32), dist_reduce_fx="sum")
 
     def update(self, guesses: Tensor, truth: Tensor) -> None:
         """Both are [episodes, queries]."""

@@ -49,6 +49,10 @@ EPISODE_KEYS = (
     ("queries", "query", "query_images"),
     ("query_labels",),
 )
+UNTRAINED_LOG_SCALES = {  # as each precision rounds it
+    float(torch.tensor(math.log(COSINE_SCALE), dtype=dtype))
+    for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+}
 
 
 class MatchingNetwork(AutonetModule):
@@ -219,8 +223,7 @@ class MatchingNetwork(AutonetModule):
         is_set_up = config.full_context or config.nearest or config.scale or config.similarity != "cosine"
         if is_set_up or self.finetune_steps or not (config.freeze_backbone or (self.pretrained and not self.trained)):
             return False
-        log_scale = self.network.log_scale.detach()
-        return bool(log_scale == torch.tensor(math.log(COSINE_SCALE)).to(log_scale))  # unless training moved it
+        return float(self.network.log_scale.detach()) in UNTRAINED_LOG_SCALES
 
     def forward(self, support: Tensor, support_labels: Tensor, queries: Tensor) -> Tensor:
         """Log-probabilities of each query's class."""
@@ -235,6 +238,10 @@ class MatchingNetwork(AutonetModule):
             for part in (support, queries)
         )
         return like_episodes(fitted_log_probabilities(examples, labels, asked), support_labels)
+
+    def as_input(self, examples: Tensor) -> Tensor:
+        """Lightning moves and converts the tensors of a batch, but not those that are read from a pool later."""
+        return examples.to(self.network.log_scale) if examples.is_floating_point() else examples.to(self.device)
 
     def adapted_to(self, support: Tensor, labels: Tensor) -> Matcher:
         """The network for one support set: a fine-tuned copy, if that is asked for."""
@@ -304,7 +311,7 @@ class MatchingNetwork(AutonetModule):
                 return fitted_log_probabilities(examples, _labels(batch)[0], queries)
             features = self._cache(batch).gather(batch, "support", view)
             return sum_by_class(self.network.attend(*features), _labels(batch)[0], batch.n_way)
-        parts = _with_episode_axis(batch, 3)
+        parts = _with_episode_axis([self.as_input(part) for part in batch] if isinstance(batch, Episodes) else batch, 3)
         if not adapt:
             return self.labelled_by(self.network, *parts)
         episodes = zip(*parts, strict=True)
@@ -314,10 +321,13 @@ class MatchingNetwork(AutonetModule):
     def _two_encoders(self) -> bool:
         return self.network_config.separate_encoders
 
+    def _embedded(self, examples: Tensor, as_queries: bool = False) -> Tensor:
+        return self.network.embed(self.as_input(examples), as_queries)
+
     def _cache(self, batch: Episodes) -> FeatureCache:
         if self._features is None or self._features.pool is not batch.pool:
-            views: dict[str, Any] = {"support": self.network.embed}
-            views |= {"queries": partial(self.network.embed, as_queries=True)} if self._two_encoders else {}
+            views: dict[str, Any] = {"support": self._embedded}
+            views |= {"queries": partial(self._embedded, as_queries=True)} if self._two_encoders else {}
             views |= {"pixels": raw_pixels} if self.trainer.testing and not self.spec.text else {}
             self._features = FeatureCache(batch.pool, views, self.device)
         return self._features

@@ -1,7 +1,7 @@
 """Few-shot episodes: drawing them, and the batches that carry them."""
 
+import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -34,22 +34,27 @@ class Pool(Protocol):
     def examples(self, indices: Tensor) -> Tensor: ...
 
 
-@dataclass(frozen=True)
 class Episodes:
     """Several episodes, as indices into a pool, so that evaluation can embed each example once.
 
     Unpacking gives tensors: ``support, support_labels, queries, query_labels = episodes``.
     """
 
-    pool: Pool
-    support: Tensor  # [episodes, ways × shots]
-    support_labels: Tensor
-    queries: Tensor  # [episodes, ways × queries]
-    query_labels: Tensor
-    n_way: int
-    is_main_setting: bool = True
-    knows_classes: bool = True  # whether the pool's labels mean the same in every episode
-    device: torch.device | None = None
+    def __init__(  # Lightning would take a dataclass apart, pool and all, to change its precision
+        self,
+        pool: Pool,
+        support: Tensor,  # [episodes, ways × shots]
+        support_labels: Tensor,
+        queries: Tensor,  # [episodes, ways × queries]
+        query_labels: Tensor,
+        n_way: int,
+    ) -> None:
+        self.pool, self.n_way = pool, n_way
+        self.support, self.support_labels = support, support_labels
+        self.queries, self.query_labels = queries, query_labels
+        self.is_main_setting = True
+        self.knows_classes = True  # whether the pool's labels mean the same in every episode
+        self.device: torch.device | None = None
 
     @classmethod
     def of(cls, pool: Pool, examples: Tensor, n_shot: int, noise: Tensor) -> "Episodes":
@@ -83,7 +88,9 @@ class Episodes:
 
     def to(self, device: torch.device, **_: Any) -> "Episodes":
         """Lightning calls this on batches. Examples move when they are read."""
-        return replace(self, device=device)
+        moved = copy.copy(self)
+        moved.device = device
+        return moved
 
     def __iter__(self) -> Iterator[Tensor]:
         for indices, labels in ((self.support, self.support_labels), (self.queries, self.query_labels)):

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,7 +32,9 @@ class TasksetSampler:
         labels = torch.arange(ways)[:, None].expand_as(rows)
         pool = LabelledImages(images.flatten(0, 2), rows.flatten(), labels.flatten(), tuple(map(str, range(ways))))
         noise = torch.stack([torch.rand(ways * self.n_shot, generator=generator(*self.key, i)) for i in indices])
-        return replace(Episodes.of(pool, rows, self.n_shot, noise), knows_classes=False)
+        episodes = Episodes.of(pool, rows, self.n_shot, noise)
+        episodes.knows_classes = False
+        return episodes
 
     def _task(self, index: int) -> Tensor:
         endless = self.taskset.num_tasks < 0

@@ -73,6 +73,7 @@ class Augmentation:
             ],
             dim=1,
         )
+        matrix = matrix.to(images.dtype)
         grid = F.affine_grid(_beside(images, matrix).view(count, 2, 3), list(images.shape), align_corners=False)
         return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
