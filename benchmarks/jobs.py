@@ -15,6 +15,7 @@ from lightning_autonet.core.module import AutonetModule
 AUGMENT = autonet.Augmentation(shift=0.1, flip=True)
 CELL = autonet.RecurrentSpace(7, 200, 0.0, 0.0, 0.0, 0.0)
 SEARCH: dict[str, Any] = {"uniform_warmup": 0, "controller_updates": 1, "controller_every": 5}
+SEARCH["controller"] = autonet.ControllerSettings(lr=0, bias_lr=0)  # so that every device draws the same children
 Job = tuple[AutonetModule, LightningDataModule]
 
 
@@ -35,7 +36,7 @@ def _episodes(side: int, batch: int, **settings: Any) -> autonet.EpisodicDataMod
 
 
 def _text(window: int, batch: int) -> autonet.TextDataModule:
-    words = torch.randint(1000, (window * batch * 20 // 10, 10)).tolist()
+    words = torch.randint(1000, (2500, 10)).tolist()
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "text.txt")).write_text("\n".join(" ".join(f"w{n}" for n in line) for line in words))
         data = autonet.TextDataModule(root=file, batch_size=batch, window=window)

@@ -1,22 +1,25 @@
 """The preset enas/photos: against chance, against what one would do by hand, and within budgets of latency."""
 
 import csv
-import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import onnxruntime
+import torch
 
-from benchmarks.common import command, remembered, unpacked
+from benchmarks.common import WORKERS, command, remembered, unpacked
 from benchmarks.photo_peers import by_hand
+from benchmarks.speed import peers
 from lightning_autonet.cli import main
 from lightning_autonet.core.latency import time_model
 from lightning_autonet.core.metrics import interval95
 
 Row = dict[str, Any]
-MAX_MACS, SEEDS, SEEDS_BY_HAND = 21e6, 5, 3
+MAX_MACS, SEEDS = 21e6, 5
 LATENCY_BUDGETS = (0.4, 0.65, 1.0)
 ENTRIES = ("accuracy", "latency_ms", "macs", "image_size")
 
@@ -33,17 +36,18 @@ def _row(name: str, measure: str, ours: list[float], baseline: list[float]) -> R
     return {"name": name, "measure": measure, **means, **spread}
 
 
-def _study(data: Path, work: Path) -> dict[str, Any]:
-    """Also the share of the clock's time that was the processor's, so that the rivals can be given as much."""
-    options = ["--model.max_macs", MAX_MACS, "--study.seeds", SEEDS, "--study.random", 1, "--study.uniform", "false"]
-    processor, clock = time.process_time(), time.monotonic()
-    folder, _ = command("compare", work / "trashnet", *_preset(data, work), *options)
-    return {"folder": folder.name, "load": (time.process_time() - processor) / (time.monotonic() - clock)}
-
-
 def trashnet(data: Path, work: Path) -> list[Row]:
-    study = remembered(work / "trashnet.json", _study, data, work)
-    folder = work / "trashnet" / study["folder"]
+    study = [
+        "--study.seeds",
+        SEEDS,
+        "--study.random",
+        1,
+        "--study.uniform",
+        "false",
+        "--study.workers",
+        min(SEEDS, WORKERS),
+    ]
+    folder, _ = command("compare", work / "trashnet", *_preset(data, work), "--model.max_macs", MAX_MACS, *study)
     with (folder / "runs.csv").open() as file:
         runs = list(csv.DictReader(file))
 
@@ -54,16 +58,17 @@ def trashnet(data: Path, work: Path) -> list[Row]:
     for name, arm in {"trashnet": "random", "trashnet-baseline": "baseline"}.items():
         row = _row(name, f"test accuracy, against the study's arm {arm}", ours, column(arm, "test/accuracy", 100))
         rows.append(row | {f"baseline_{cost}": fmean(column(arm, cost)) for cost in ("latency_ms", "macs")})
-    seconds = fmean(column("enas", "seconds", study["load"]))
-    rows[0] |= {"cpu_seconds": seconds} | {cost: fmean(column("enas", cost)) for cost in ("latency_ms", "macs")}
+    seconds = fmean(column("enas", "seconds"))
+    threads = max(1, torch.get_num_threads() // min(SEEDS, WORKERS))  # as each of the study's workers had
+    rows[0] |= {"seconds": seconds} | {cost: fmean(column("enas", cost)) for cost in ("latency_ms", "macs")}
 
-    rivals = [
-        remembered(work / f"by-hand-{seed}.json", by_hand, folder / f"enas-seed{seed}", seconds, work)
-        for seed in range(SEEDS_BY_HAND)
-    ]
+    peers.install(work / "pruning", "torch-pruning==1.6.1")
+    with ProcessPoolExecutor(min(SEEDS, WORKERS), get_context("spawn"), torch.set_num_threads, (threads,)) as pool:
+        jobs = [(work / f"by-hand-{seed}.json", by_hand, folder / f"enas-seed{seed}", seconds) for seed in range(SEEDS)]
+        rivals = [job.result() for job in [pool.submit(remembered, *job) for job in jobs]]
     for name in rivals[0]:
         theirs = {key: [rival[name][key] for rival in rivals] for key in rivals[0][name]}
-        row = _row(f"trashnet-{name}", f"test accuracy, against {name}", ours[: len(rivals)], theirs.pop("accuracy"))
+        row = _row(f"trashnet-{name}", f"test accuracy, against {name}", ours, theirs.pop("accuracy"))
         rows.append(row | {f"baseline_{key}": fmean(values) for key, values in theirs.items()})
     return rows
 

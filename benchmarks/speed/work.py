@@ -10,7 +10,8 @@ import torch
 from lightning import LightningModule, Trainer
 from torch.utils.data import TensorDataset
 
-DEVICE = torch.device("cuda" if torch.cuda.device_count() else "cpu")
+from benchmarks.common import DEVICE
+
 QUIET: dict[str, Any] = dict.fromkeys(
     ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
 )
