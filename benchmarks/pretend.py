@@ -63,13 +63,13 @@ class Step:
 
 
 class PretendTensor(Tensor):
-    values: Tensor  # on the CPU
+    on_cpu: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, values: Tensor) -> "PretendTensor":
         layout = values.shape, values.stride(), values.storage_offset()
         tensor: Any = Tensor._make_wrapper_subclass(cls, *layout, dtype=values.dtype, device=DEVICE)
-        tensor.values = values
+        tensor.on_cpu = values
         return tensor
 
     @classmethod
@@ -77,15 +77,15 @@ class PretendTensor(Tensor):
         return ACCELERATOR.__torch_dispatch__(operator, types, args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        twin: Tensor = PretendTensor(self.values.clone())
+        twin: Tensor = PretendTensor(self.on_cpu.clone())
         memo[id(self)] = torch.nn.Parameter(twin, self.requires_grad) if isinstance(self, torch.nn.Parameter) else twin
         return memo[id(self)]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.values.detach().__reduce_ex__(protocol)
+        return self.on_cpu.detach().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"PretendTensor({self.values})"
+        return f"PretendTensor({self.on_cpu})"
 
     def __format__(self, form: str) -> str:
         return format(self.detach().cpu(), form)
@@ -106,15 +106,15 @@ class Accelerator(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        name = operator.overloadpacket.__name__
+        if name in ("to", "type_as"):  # which inference mode leaves whole
+            with self:
+                return operator.decompose(*args, **kwargs)
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         reads_device = any(isinstance(tensor, PretendTensor) for tensor in tensors)
         writes_device = kwargs["device"].type == DEVICE.type if kwargs.get("device") else reads_device
         if not (reads_device or writes_device):
             return operator(*args, **kwargs)
-        name = operator.overloadpacket.__name__
-        if name in ("to", "type_as"):  # which inference mode leaves whole
-            with self:
-                return operator.decompose(*args, **kwargs)
         try:
             self._check_places(name, operator, args, kwargs, tensors, crosses=reads_device != writes_device)
             _check_kernel(name, args)
@@ -174,13 +174,13 @@ def _waiting_function(operator: str) -> str:
 
 
 def _on_cpu(operator: Any, args: Any, kwargs: dict[str, Any], writes_device: bool) -> Any:
-    cpu_args, cpu_kwargs = tree_map_only(PretendTensor, lambda tensor: tensor.values, (args, kwargs))
+    cpu_args, cpu_kwargs = tree_map_only(PretendTensor, lambda tensor: tensor.on_cpu, (args, kwargs))
     cpu_kwargs |= {"device": torch.device("cpu")} if kwargs.get("device") else {}
     result = CUDA_ONLY.get(operator, operator)(*cpu_args, **cpu_kwargs)
     returns = operator._schema.returns
     if operator._schema.is_mutable and returns and returns[0].alias_info:
         changed = kwargs.get("out", args[0])
-        was_reshaped = isinstance(changed, PretendTensor) and _layout(changed) != _layout(changed.values)
+        was_reshaped = isinstance(changed, PretendTensor) and _layout(changed) != _layout(changed.on_cpu)
         return return_and_correct_aliasing(operator, args, kwargs, PretendTensor(result)) if was_reshaped else changed
     with torch.inference_mode(args[0].is_inference()) if operator.is_view else ExitStack():
         return tree_map_only(Tensor, PretendTensor, result) if writes_device else result

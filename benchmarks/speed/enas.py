@@ -125,7 +125,7 @@ def nni_micro(large: bool) -> Work:
 
 def _plain_search(
     space: autonet.SearchSpace, network: nn.Module, child: Callable[[Tensor, Any], Tensor], loaders: list[Any]
-) -> Callable[[], object]:
+) -> Callable[[], None]:
     controller = Controller(space.steps(), CONTROLLER).to(DEVICE)
     weights = torch.optim.SGD(network.parameters(), 5e-3, momentum=0.9, nesterov=True, weight_decay=0.01)
     policy, children = controller.optimizer(), _children(space)
@@ -151,7 +151,11 @@ def _plain_search(
         policy.step()
         policy.zero_grad()
 
-    return lambda: [turn(*pair) for pair in passes([loaders])]
+    def run() -> None:
+        for pair in passes([loaders]):
+            turn(*pair)
+
+    return run
 
 
 def _macro_space(large: bool) -> autonet.MacroSpace:

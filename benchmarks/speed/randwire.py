@@ -35,7 +35,7 @@ def train(large: bool) -> Work:
 
 def infer(large: bool) -> Work:
     model, data, macs, what = _ours(large)
-    data.predict_dataloader = lambda: [data.test_dataloader()] * PASSES_OVER_DATA  # type: ignore[assignment,method-assign]
+    data.predict_dataloader = lambda: [data.test_dataloader()] * PASSES_OVER_DATA  # type: ignore[list-item,method-assign]
     return Work(lambda: trainer().predict(model, data), macs, what)
 
 

@@ -33,7 +33,8 @@ def trainer(**settings: Any) -> Trainer:
     for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
-    return Trainer(**SETTINGS | {"max_epochs": PASSES_OVER_DATA} | settings)
+    settings.setdefault("max_epochs", PASSES_OVER_DATA)
+    return Trainer(**SETTINGS | settings)
 
 
 def fit(model: LightningModule, *data: Any) -> None:

@@ -101,6 +101,7 @@ class Recording:
         learns, device = torch.is_grad_enabled(), next(network.parameters()).device
         self.weights = {name: weight for name, weight in network.named_parameters() if learns and weight.requires_grad}
         self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        self.outputs: list[Tensor] = []
         self.last_pass: Callable[[], object] = lambda: None
         stream, pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
         record = partial(torch.cuda.graph, pool=pool, stream=stream, capture_error_mode="thread_local")
@@ -130,7 +131,7 @@ class Recording:
     def _run_forward(self, network: nn.Module, tensors: dict[str, Tensor]) -> None:
         outputs = functional_call(network, tensors, tuple(self.inputs))
         self.is_tuple = isinstance(outputs, tuple)
-        self.outputs: list[Tensor] = list(outputs) if self.is_tuple else [outputs]
+        self.outputs = list(outputs) if self.is_tuple else [outputs]
 
     def _run_backward(self) -> None:
         """The gradients are left in one vector, so that one kernel can copy them all."""

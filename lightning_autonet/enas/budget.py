@@ -78,7 +78,8 @@ class Budget:
     def around(self, choices: Choices) -> "Budget":
         """The same limits, with a narrow band around this child's cost in the measure that binds it."""
         other, targets = copy.copy(self), self.targets or self.limits
-        binding = max(targets, key=lambda measure: self.usage(choices, {measure: targets[measure]}), default="macs")
+        usages = {measure: self.usage(choices, {measure: target}) for measure, target in targets.items()}
+        binding: Measure = max(usages, key=usages.__getitem__) if usages else "macs"
         other.targets = targets | {binding: self.costs.estimate(choices, binding) * (1 + LIKE_COST)}
         other.tolerance = 2 * LIKE_COST
         return other
