@@ -23,7 +23,7 @@ RAREST_SHARE = 0.02  # with unequal classes, the rarest keeps this share of its 
 
 
 def measure(pools: Mapping[str, Pool], name: str, shots: int) -> dict[str, Any]:
-    strangers = torch.cat([pool.features for other, pool in pools.items() if other != name])
+    strangers = {other: pool.features for other, pool in pools.items() if other != name}
     draws = [_one_draw(pools[name], strangers, shots, generator(name, shots, draw)) for draw in range(DRAWS)]
     means: dict[str, Any] = {figure: fmean(draw[figure] for draw in draws) for figure in draws[0]}
     for group, rules in (("inductive", rivals.INDUCTIVE), ("transductive_rivals", rivals.TRANSDUCTIVE)):
@@ -33,7 +33,7 @@ def measure(pools: Mapping[str, Pool], name: str, shots: int) -> dict[str, Any]:
     return means | {"best_transductive_rival": max(means["transductive_rivals"].values())}
 
 
-def _one_draw(pool: Pool, strangers: Tensor, shots: int, random: torch.Generator) -> dict[str, float]:
+def _one_draw(pool: Pool, strangers: Mapping[str, Tensor], shots: int, random: torch.Generator) -> dict[str, float]:
     drawn, queries = pool.draw(shots, random)
     support = drawn[without_copies(drawn.features, drawn.labels)]
     rule = fit_attention(support.features, support.labels)
@@ -63,7 +63,9 @@ def _one_draw(pool: Pool, strangers: Tensor, shots: int, random: torch.Generator
     together = transductive_logits(support.features, support.labels, unequal.features)
     figures["unequal_transductive"] = _accuracy(together, unequal)
 
-    figures["kept"], figures["turned_away"] = _rejection(support, queries.features, strangers)
+    figures["kept"], figures["turned_away"] = _rejection(support, queries.features, torch.cat([*strangers.values()]))
+    for other, images in strangers.items():
+        figures[f"turned_away/{other}"] = _rejection(support, queries.features, images)[1]
     is_known = ranks < classes // 2
     known, is_member = support[is_known[support.labels]], is_known[queries.labels]
     known = Pool(known.features, known.labels.unique(return_inverse=True)[1])

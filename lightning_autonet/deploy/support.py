@@ -10,6 +10,7 @@ from lightning_autonet.core.console import counted, first_few
 from lightning_autonet.core.module import AutonetModule
 from lightning_autonet.core.seeding import generator
 from lightning_autonet.data.transforms.preprocessor import Transform
+from lightning_autonet.deploy.cache import file_key
 from lightning_autonet.deploy.embedding import Encoder, Features
 from lightning_autonet.deploy.models import as_matching
 from lightning_autonet.deploy.reading import as_batch, note
@@ -51,6 +52,7 @@ class SupportSet:
             self.matcher = matching.adapted_to(pixels.to(matching.dtype), self.labels.to(model.device))
             self.encoder = encoder_of(Features(self.matcher))
         self.features = self._keys = self.encoder.all_of(self.paths).features
+        _note_contradictions(examples)
         if self.matcher.query_backbone is not None and not self.is_fitted:
             self._keys = encoder_of(Features(self.matcher, as_queries=False)).all_of(self.paths).features
 
@@ -90,3 +92,12 @@ class SupportSet:
             else PaperAttention(self.matcher, self._keys[rows], labels)
         )
         return lambda asked: rule(self.features[asked])
+
+
+def _note_contradictions(examples: list[tuple[str, str]]) -> None:
+    """As when a wrong example was copied to its right class, and not moved."""
+    files_by_class: dict[bytes, dict[str, str]] = {}
+    for file, name in examples:
+        files_by_class.setdefault(file_key(file), {})[name] = file
+    if twins := [" = ".join(files.values()) for files in files_by_class.values() if len(files) > 1]:
+        note(f"warning: the same file is an example of several classes. Keep one of: {first_few(twins, 3)}")

@@ -38,8 +38,9 @@ class LibraryBackbone(nn.Module):
         except (RuntimeError, AssertionError, ValueError) as error:
             if size is None or isinstance(error, InputError):
                 raise
+            reason = str(error).partition("\n")[0].rstrip(". ")
             raise InputError(
-                f"{name} cannot take images of {size[0]} × {size[1]}: {str(error).partition(chr(10))[0]} "
+                f"{name} cannot take images of {size[0]} × {size[1]}: {reason}. "
                 "Choose another image_size, such as a multiple of its patch or window, or leave it out."
             ) from error
         assert own.preprocessing is not None

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-LOST_SHARE = 0.1  # of the classes' own images that the threshold may turn away
+LOST_SHARE = 0.13  # of the classes' own images that the threshold may turn away
 LOST_SHARE_OF_SINGLES = 0.25  # a class's only example is compared with other classes, so it scores like a stranger
 CHUNK = 1024
 

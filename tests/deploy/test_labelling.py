@@ -88,12 +88,14 @@ def test_the_default_backbone_tells_waste_apart(real_data, downloads, capsys):
 
 @pytest.mark.parametrize("transductive", [False, True])
 def test_strangers_get_an_empty_label(transductive):
-    predictions = list(
-        autonet.classify(pixels_model(), "new", "examples", reject_unknown=True, transductive=transductive)
-    )
+    write_classes("many", NAMES, each=60, size=SIZE)  # of a few images, the share that is kept would be luck
+    support = {name: sorted(Path("many", name).glob("[0-2]*")) for name in NAMES}
+    files = [*sorted(Path("many").glob("*/[3-5]*")), *Path("new/stranger").iterdir()]
+    predictions = list(autonet.classify(pixels_model(), files, support, reject_unknown=True, transductive=transductive))
     strangers, members = ([p for p in predictions if ("stranger" in p.path) == is_one] for is_one in (True, False))
     assert [label for _, label, _ in strangers] == [""] * 3
-    assert sum(p.label == Path(p.path).parent.name for p in members) >= 20
+    assert sum(p.label == Path(p.path).parent.name for p in members) >= 5 / 6 * len(members)
+    assert {p.label for p in members if p.label != Path(p.path).parent.name} == {""}
     assert max(p.similarity for p in strangers) < min(p.similarity for p in members)
     assert pickle.loads(pickle.dumps(members[0])).similarity == members[0].similarity
     assert all(p.label for p in autonet.classify(pixels_model(), "new", "examples", transductive=transductive))
@@ -196,6 +198,15 @@ def test_estimate_finds_a_wrong_label_and_counts_a_copy_once(checkpoint, capsys)
     assert "counted once: 1 example" in err
 
 
+def test_a_file_that_is_an_example_of_two_classes_is_named(capsys):
+    shutil.copy("examples/dog/00.png", "examples/dog/again.png")
+    autonet.classify(pixels_model(), "new", "examples")
+    assert "several classes" not in capsys.readouterr().err
+    shutil.copy("examples/dog/01.png", "examples/cat/twin.png")
+    autonet.classify(pixels_model(), "new", "examples")
+    assert f"{Path('examples/cat/twin.png')} = {Path('examples/dog/01.png')}" in capsys.readouterr().err
+
+
 def test_estimate_is_at_chance_for_labels_that_mean_nothing(checkpoint):
     files = write_classes("one", ["kind"], each=60, size=SIZE).rglob("*.png")
     support = dict(zip("abc", np.array_split(sorted(files), 3), strict=True))
@@ -255,6 +266,13 @@ def test_the_report_shows_each_class_the_rejected_and_what_to_label_next(checkpo
             assert [path for tag, path in sections[name] if tag == "img"] == sorted(Path("examples", name).iterdir())
             assert {row["probability"] for row in own if Path(row["path"]) == shown[0]} == {own[-1]["probability"]}
             assert [path.parent.name for tag, path in sections[name] if tag == "span"][:2] == [name] * 2
+
+
+def test_a_class_name_is_shown_as_text():
+    name = '<img src="x">, & so on'
+    support = {name: list(Path("examples/cat").iterdir()), "dog": list(Path("examples/dog").iterdir())}
+    assert {p.label for p in autonet.classify(pixels_model(), "new/cat", support, report="page.html")} == {name}
+    assert name in Sections("page.html").paths
 
 
 def test_bad_options_are_refused_before_any_download(checkpoint, monkeypatch):
