@@ -14,7 +14,8 @@ from lightning_autonet.cli import main
 from lightning_autonet.core.files import read_json, replacing, write_json
 
 DEVICE = torch.device("cuda" if torch.cuda.device_count() else "cpu")
-WORKERS = min(8, os.cpu_count() or 1) if DEVICE.type == "cuda" else 1  # of a study; no one trial can keep a GPU busy
+ON_GPU = DEVICE.type == "cuda"
+WORKERS = min(8, os.cpu_count() or 1) if ON_GPU else 1  # of a study; no one trial can keep a GPU busy
 
 
 def describe_machine() -> dict[str, Any]:

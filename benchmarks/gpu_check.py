@@ -1,4 +1,7 @@
-"""Checks this machine's GPU: gradients against the CPU's, the GPU tests, and speed. It writes one JSON file."""
+"""Checks this machine's GPU: gradients against the CPU's, the GPU tests, and speed. It writes one JSON file.
+
+Without a GPU every part runs small, which shows only that the check itself works.
+"""
 
 import argparse
 import subprocess
@@ -17,14 +20,13 @@ from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from benchmarks import speed
-from benchmarks.common import describe_machine
+from benchmarks.common import ON_GPU, describe_machine
 from benchmarks.jobs import JOBS, make_job
 from benchmarks.speed import peers
 from benchmarks.speed.work import DEVICE, trainer
 from lightning_autonet.core.files import write_json
 
 Row = dict[str, Any]
-ON_GPU = DEVICE.type == "cuda"  # without one, every part runs small, which shows only that the check itself works
 COMPARED_STEPS = 6  # the last ones are replays of CUDA graphs, and follow an update of the controller
 TOLERANCE = 0.02  # rounding flips a few ReLUs and maxima; a wrong kernel is off by tenths
 WARM_STEPS, TIMED_STEPS = (8, 30) if ON_GPU else (1, 1)

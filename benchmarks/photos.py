@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 import torch
 
-from benchmarks.common import WORKERS, command, remembered, unpacked
+from benchmarks.common import ON_GPU, WORKERS, command, remembered, unpacked
 from benchmarks.photo_peers import by_hand
 from benchmarks.speed import peers
 from lightning_autonet.cli import main
@@ -20,6 +20,7 @@ from lightning_autonet.core.metrics import interval95
 
 Row = dict[str, Any]
 MAX_MACS, SEEDS = 21e6, 5
+SEEDS_BY_HAND = SEEDS if ON_GPU else 2
 LATENCY_BUDGETS = (0.4, 0.65, 1.0)
 ENTRIES = ("accuracy", "latency_ms", "macs", "image_size")
 
@@ -64,11 +65,14 @@ def trashnet(data: Path, work: Path) -> list[Row]:
 
     peers.install(work / "pruning", "torch-pruning==1.6.1")
     with ProcessPoolExecutor(min(SEEDS, WORKERS), get_context("spawn"), torch.set_num_threads, (threads,)) as pool:
-        jobs = [(work / f"by-hand-{seed}.json", by_hand, folder / f"enas-seed{seed}", seconds) for seed in range(SEEDS)]
+        jobs = [
+            (work / f"by-hand-{seed}.json", by_hand, folder / f"enas-seed{seed}", seconds)
+            for seed in range(SEEDS_BY_HAND)
+        ]
         rivals = [job.result() for job in [pool.submit(remembered, *job) for job in jobs]]
     for name in rivals[0]:
         theirs = {key: [rival[name][key] for rival in rivals] for key in rivals[0][name]}
-        row = _row(f"trashnet-{name}", f"test accuracy, against {name}", ours, theirs.pop("accuracy"))
+        row = _row(f"trashnet-{name}", f"test accuracy, against {name}", ours[:SEEDS_BY_HAND], theirs.pop("accuracy"))
         rows.append(row | {f"baseline_{key}": fmean(values) for key, values in theirs.items()})
     return rows
 
@@ -97,7 +101,8 @@ def trashnet_latency(data: Path, work: Path) -> list[Row]:
 
 
 def cifar10(data: Path, work: Path) -> list[Row]:
-    options = [*_preset(data, work, "cifar10-jpeg", ""), "--model.max_macs", MAX_MACS, "--data.train_fraction", 0.05]
+    options = [*_preset(data, work, "cifar10-jpeg", ""), "--model.max_macs", MAX_MACS]
+    options += [] if ON_GPU else ["--data.train_fraction", 0.05]
     return [_against_its_baseline("photos-cifar10", work / "photos-cifar10", *options)[1]]
 
 

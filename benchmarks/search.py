@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import command, unpacked
+from benchmarks.common import ON_GPU, WORKERS, command, unpacked
 
 # The search is that of enas/folder. The data and the retraining are cut down to fit a CPU.
 REDUCED = {
@@ -16,7 +16,8 @@ REDUCED = {
     "retrain.trainer.check_val_every_n_epoch": 3,
     "trainer.max_epochs": 5,
     "trainer.check_val_every_n_epoch": 5,
-    "study.seeds": 8,
+    "study.seeds": 24 if ON_GPU else 8,
+    "study.workers": WORKERS,
     "study.random": 1,
     "study.uniform": "false",
 }

@@ -10,12 +10,12 @@ import torch
 from lightning import LightningModule, Trainer
 from torch.utils.data import TensorDataset
 
-from benchmarks.common import DEVICE
+from benchmarks.common import DEVICE, ON_GPU
 
 QUIET: dict[str, Any] = dict.fromkeys(
     ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
 )
-PASSES_OVER_DATA = 10 if DEVICE.type == "cuda" else 1  # a GPU ends one pass sooner than a Trainer starts
+PASSES_OVER_DATA = 10 if ON_GPU else 1  # a GPU ends one pass sooner than a Trainer starts
 SETTINGS: dict[str, Any] = QUIET | {"limit_val_batches": 0, "devices": 1, "accelerator": DEVICE.type}
 
 
