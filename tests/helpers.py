@@ -1,6 +1,7 @@
 import importlib
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 from random import Random
@@ -119,6 +120,18 @@ def untimed(results):
     return {name: value for name, value in results.items() if name.rpartition("/")[2] not in ("seconds", "latency_ms")}
 
 
+def assert_same_run(folder, other):
+    assert untimed(results_of(folder)) == untimed(results_of(other))
+    for checkpoint in other.rglob("*.ckpt"):
+        assert_same_state(weights(folder / checkpoint.relative_to(other)), weights(checkpoint))
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return state[:1] not in ("", "Z")
+
+
+forking = pytest.mark.skipif(sys.platform == "win32", reason="Windows has neither fork nor these signals")
 COMMAND = [sys.executable, "-m", "lightning_autonet"]
 SMALL_RANDWIRE = "--config randwire/digits --model.channels 4 --model.nodes 5 --trainer.check_val_every_n_epoch 1"
 SMALL_ENAS = "--config enas/digits --model.space.layers 1 --model.space.nodes 1"

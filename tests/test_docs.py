@@ -100,6 +100,10 @@ def run_blocks(code_blocks, monkeypatch, request):
             Path(named[1]).write_text(code)
         elif language == "python":
             exec(code, {"__name__": "__main__"})
+        elif code.startswith("#!/bin/bash\n#SBATCH"):  # which needs SLURM, and GPUs
+            job = shlex.split(code.splitlines()[-1].removeprefix("srun lightning-autonet"))
+            with pytest.raises(SystemExit, match="0"):
+                cli("", *job, "--print_config")
         else:
             assert language == "sh"
             try:

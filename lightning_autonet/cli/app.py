@@ -1,7 +1,9 @@
 """The LightningCLI, with our commands beside Lightning's four. It parses, and leaves the work to ``experiments``."""
 
 import errno
+import io
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -13,7 +15,7 @@ from typing import Any
 import docstring_parser
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_autonet.cli import serving, tools
 from lightning_autonet.core.errors import InputError
@@ -28,6 +30,7 @@ from lightning_autonet.experiments.scoring import score_job
 from lightning_autonet.experiments.tracking import tracked
 
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+PRINTS_TEXT = re.compile(r"--print_config|--([\w.]+\.)?help|-h$")
 
 
 def run(job: Job, ckpt_path: str | None = None) -> None:
@@ -150,6 +153,8 @@ def _add_plain_options(parser: LightningArgumentParser, command: Command) -> lis
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper) and any(map(PRINTS_TEXT.match, arguments)):
+        sys.stdout.reconfigure(encoding="utf-8")  # redirected on Windows, it would be in the locale's encoding
     try:
         with quietly():
             check_depth(arguments)
@@ -157,8 +162,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
             sys.stdout.flush()
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
-    except SIGTERMException:
-        raise SystemExit(128 + signal.SIGTERM) from None  # Lightning would report success
     except BrokenPipeError:  # as after `| head`
         _discard_output()
         raise SystemExit(1) from None

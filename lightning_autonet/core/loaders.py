@@ -1,9 +1,14 @@
-"""What can be learnt from a user's own training loader, without taking anything from it."""
+"""What can be learnt from a user's own loaders and data sets, without taking anything from them."""
 
+import multiprocessing
+import os
+import pickle
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning import Trainer
@@ -55,6 +60,23 @@ def describe_own_loader(trainer: Trainer, known: DataSpec, stated: "Stated") -> 
         return spec
     channels, height, width = images.shape[-3:]
     return replace(spec, in_channels=channels, image_size=(height, width))
+
+
+def usable_workers(dataset: object, workers: int) -> int:
+    """0 for a data set that cannot reach them. Workers that are spawned, as on macOS and Windows, get a pickle."""
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    try:
+        if workers and method != "fork":
+            with Path(os.devnull).open("wb") as nowhere:
+                pickle.dump(dataset, nowhere)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        warnings.warn(
+            f"The images are read without workers, since the data cannot be sent to them: {error}. For speed, "
+            "replace lambdas and local functions with functions of a module.",
+            stacklevel=1,
+        )
+        return 0
+    return workers
 
 
 def _with_classes(spec: DataSpec, dataset: Any, stated_count: int | None) -> DataSpec:

@@ -4,12 +4,16 @@ The only others are in ``kernels.is_unobserved``, which networks call without im
 """
 
 import copy
+import inspect
+import subprocess
+import time
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 from lightning import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from lightning.pytorch.tuner.lr_finder import _LRCallback
 from torch import Tensor, nn
 
@@ -38,8 +42,52 @@ def first_to_arrive(key: str, text: str) -> str:
     return dist.distributed_c10d._get_default_store().compare_set(key, "", text).decode()
 
 
+class _WithoutHandlers(_SignalConnector):
+    def register_signal_handlers(self) -> None:
+        self.received_sigterm = False
+
+
+def keep_from_handling_signals(trainer: Trainer) -> None:
+    trainer._signal_connector = _WithoutHandlers(trainer)
+
+
+def set_received_sigterm(trainer: Trainer, received: bool) -> None:
+    """The Trainer then raises SIGTERMException after its present batch."""
+    trainer._signal_connector.received_sigterm = received
+
+
+def cluster_environment(trainer: Trainer) -> Any:
+    return trainer._accelerator_connector.cluster_environment
+
+
+def end_ranks(launcher: Any, seconds: float) -> None:
+    """Give the scripts that a launcher started this long to end. Its observer would answer a kill by killing us."""
+    ranks = [process for process in launcher.procs if isinstance(process, subprocess.Popen)]
+    deadline = time.monotonic() + seconds
+    for process in ranks:
+        launcher.procs.remove(process)
+    for process in ranks:
+        try:
+            process.wait(max(0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            process.kill()
+
+
 def trainer_of(module: LightningModule) -> Trainer | None:
     return module._trainer
+
+
+def data_of_distant_fit(module: LightningModule) -> list[Any] | None:
+    """The training loaders, validation loaders and DataModule of a ``fit`` that is handing back its workers' weights.
+
+    Under ddp_spawn and ddp_fork, no hook runs in the first process, and only the call itself still has them.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not inspect.unwrap(Trainer.fit).__code__:
+        frame = frame.f_back
+    if frame is None or frame.f_locals["model"] is not module or frame.f_locals["self"] is module._trainer:
+        return None
+    return [frame.f_locals[name] for name in ("train_dataloaders", "val_dataloaders", "datamodule")]
 
 
 def is_finding_lr(trainer: Trainer) -> bool:

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from lightning_autonet.core import devices, private
 from lightning_autonet.core.errors import InputError
+from lightning_autonet.core.loaders import usable_workers
 from lightning_autonet.core.seeding import fresh_seed
 from lightning_autonet.core.sizing import data_request, mismatch_of_kind
 from lightning_autonet.core.spec import DataSpec
@@ -171,6 +172,7 @@ def unchanged(batch: Any) -> Any:
 
 
 def _loader(batches: Batches, sampler: _Shard, workers: int, pinned: bool) -> DataLoader:
+    workers = usable_workers(batches, workers)
     return DataLoader(
         batches,
         batch_size=None,

@@ -5,11 +5,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from lightning import LightningDataModule
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_autonet.core.errors import InputError
+from lightning_autonet.core.module import AutonetModule
 from lightning_autonet.core.seeding import generator
-from lightning_autonet.data.batches import Batches
+from lightning_autonet.core.sizing import data_request
+from lightning_autonet.data.batches import BatchedDataModule, Batches
 
 
 def held_out_batches(loader: Any) -> Batches:
@@ -32,6 +35,19 @@ def held_out_batches(loader: Any) -> Batches:
             "if its groups are too few for one, set group_by to none."
         )
     return batches
+
+
+def loaders_in(module: AutonetModule, training: Any, validation: Any, data: Any) -> tuple[Batches, Any]:
+    """The held-out batches and the training loader, from what ``fit`` was given to use in other processes."""
+    data = training if isinstance(training, LightningDataModule) else data
+    if data is None and training is not None:
+        return held_out_batches(validation), training
+    if isinstance(data, BatchedDataModule):
+        data.prepare_for(*data_request(module, "fit"))
+    elif data is not None:
+        data.setup("fit")
+    source = module if data is None else data
+    return held_out_batches(source.val_dataloader()), source.train_dataloader()
 
 
 def _collated(dataset: Any, collate: Callable[[list], Any], parts: Sequence[torch.Tensor], number: int) -> Any:

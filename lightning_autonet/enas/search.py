@@ -30,7 +30,7 @@ from lightning_autonet.enas.controller import Controller, ControllerSettings
 from lightning_autonet.enas.costs import Costs, Measure
 from lightning_autonet.enas.decisions import Choices
 from lightning_autonet.enas.derivation import MAX_CANDIDATES, Candidate, Scores, derive, score_child
-from lightning_autonet.enas.heldout import held_out_batches
+from lightning_autonet.enas.heldout import held_out_batches, loaders_in
 from lightning_autonet.enas.inheritance import Inheritance, Teacher
 from lightning_autonet.enas.reinforce import train_controller
 from lightning_autonet.enas.spaces import MicroSpace, PretrainedSpace, SearchSpace
@@ -169,6 +169,7 @@ class ENASSearch(ENASModule):
         self._budget: Budget | None = None
         self._held_out: Batches | None = None
         self._training: Any = None
+        self._distant_data: list[Any] | None = None
         self._drawn: tuple[tuple[int, int] | None, list[Choices]] = (None, [])
         self._timed_turns = 0
 
@@ -365,9 +366,9 @@ class ENASSearch(ENASModule):
         return self.architecture_of(self.ranking[0].choices)
 
     def _batches(self, validation: Any) -> Batches:
-        if validation is None and self._held_out is not None:
-            return self._held_out
-        return held_out_batches(validation)
+        if self._held_out is None and self._distant_data:
+            self._held_out, self._training = loaders_in(self, *self._distant_data)
+        return self._held_out if validation is None and self._held_out is not None else held_out_batches(validation)
 
     # Checkpoints
 
@@ -377,6 +378,8 @@ class ENASSearch(ENASModule):
     def set_config(self, config: dict[str, Any]) -> None:
         super().set_config(config)
         self.history, self._drawn = config["progress"], (None, [])
+        if distant_data := private.data_of_distant_fit(self):
+            self._held_out, self._distant_data = None, distant_data
         self.batches_searched, rates = config.get("search", (0, None))
         if rates != self.latency_rates:
             self.latency_rates, self._budget = rates, None

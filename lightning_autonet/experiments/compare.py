@@ -4,15 +4,16 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from lightning_autonet.core.console import is_main_process, say
 from lightning_autonet.core.drawing import save_figure
 from lightning_autonet.core.errors import InputError, require_between
 from lightning_autonet.core.files import write_json, write_records
-from lightning_autonet.core.method import Config, Trial
+from lightning_autonet.core.method import Config, Trial, merged
+from lightning_autonet.experiments.cluster import Cluster
 from lightning_autonet.experiments.factory import ObjectFactory, class_of
 from lightning_autonet.experiments.folder import RunFolder
 from lightning_autonet.experiments.job import ConfigSource, Job
@@ -20,6 +21,7 @@ from lightning_autonet.experiments.quiet import quietly
 from lightning_autonet.experiments.result import Result
 from lightning_autonet.experiments.resuming import require_same_study, saying_how_to_resume
 from lightning_autonet.experiments.scoring import model_and_data
+from lightning_autonet.experiments.stopping import stoppable
 from lightning_autonet.experiments.trials import Pool, Schedule
 from lightning_autonet.experiments.workers import Workers
 from lightning_autonet.randwire.graphs import Wiring
@@ -28,7 +30,7 @@ from lightning_autonet.report.study import plot_study, summarize_arms, table, ve
 
 MAX_REPEATS = 1000
 MAX_WORKERS = 1024
-OF_EVERY_METHOD = ("seeds", "workers")
+OF_EVERY_METHOD = ("seeds", "workers", "cluster", "resources")
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Study:
         generators: RandWire: random graph models to compare, in place of the job's own.
         operations: RandWire: node operations to compare. Set the model's target_macs to give them equal cost.
         workers: Trials to run side by side, each with a share of the threads and one of the Trainer's GPUs.
+        cluster: Submit each trial as a job through submitit: to "slurm", or to "local" as a rehearsal on this machine.
+        resources: What each such job asks for, by submitit's names, as {slurm_partition: gpu, gpus_per_node: 1}.
     """
 
     seeds: int = 3
@@ -54,6 +58,8 @@ class Study:
     generators: list[Wiring] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
     workers: int = 1
+    cluster: Literal["slurm", "local"] | None = None
+    resources: dict[str, Any] = field(default_factory=dict)
 
 
 def compare(
@@ -69,7 +75,9 @@ def compare(
         return compare_job(Job.parse(config, overrides, Study))
 
 
+@stoppable()
 def compare_job(job: Job) -> Result:
+    job = job.after_requeue()
     method, make, study = job.method, ObjectFactory(), job.config["study"]
     _check_options(job)
     config = method.prepare({name: value for name, value in job.config.items() if name != "study"})
@@ -93,6 +101,9 @@ def compare_job(job: Job) -> Result:
         else:
             with closing(pool):
                 trials = schedule.side_by_side(planned, pool)
+    if study["cluster"]:  # whose devices this machine need not have
+        here = {"trainer": {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto", "precision": None}}
+        trials = [replace(trial, config=merged(trial.config, here)) for trial in trials]
     own_arms = {trial.arm for repeat in planned for trial in repeat}
     return _conclude(job, trials, own_arms, schedule.folder, model.monitor[1], make)
 
@@ -102,6 +113,8 @@ def _check_options(job: Job) -> None:
     require_between(1, MAX_REPEATS, seeds=study["seeds"])
     require_between(0, MAX_REPEATS, random=study["random"], mutations=study["mutations"])
     require_between(1, MAX_WORKERS, workers=study["workers"])
+    if study["cluster"] and study["workers"] > 1:
+        raise InputError("With study.cluster the scheduler decides how many trials run. Set study.workers to 1.")
     for name, default in asdict(Study()).items():
         if name not in (*OF_EVERY_METHOD, *job.method.study_options) and study[name] and study[name] != default:
             raise InputError(f"study.{name} does not apply to {class_of(job.config, 'model').kind}. Leave it out.")
@@ -124,10 +137,12 @@ def _folder_of(job: Job) -> RunFolder:
 def _pool_of(job: Job, make: ObjectFactory) -> Pool | None:
     """Where the trials run, if not in this process."""
     study = job.config["study"]
-    if study["workers"] == 1:
+    if study["workers"] == 1 and not study["cluster"]:
         return None
     if own := re.search(r'"(__main__\.[\w.]+)"', json.dumps(job.config)):
         raise InputError(f"Other processes cannot import {own[1]}. Move it from the script or notebook to a module.")
+    if study["cluster"]:
+        return Cluster(study["cluster"], study["resources"], job.config["trainer"])
     return Workers(study["workers"], make.trainer(job.config))
 
 

@@ -61,6 +61,10 @@ def config_beside(checkpoint: Path, new_root: str | None = None) -> Config | Non
     config = folder.saved_config()
     if config is None:
         return None
+    if isinstance(study := config.get("study"), dict) and (study.get("cluster") or study.get("resources")):
+        raise InputError(  # resources may hold shell commands
+            f"{folder.config} submits jobs to a cluster. If you trust it, say so with --config {folder.config}."
+        )
     _require_only_our_classes(config, folder.config)
     return with_data_found(config, folder.path, new_root)
 

@@ -22,6 +22,8 @@ from lightning_autonet.core.seeding import fresh_seed, seeded
 from lightning_autonet.data.batches import BatchedDataModule
 from lightning_autonet.experiments.options import Parser
 from lightning_autonet.experiments.recording import EpochLines, wants_lines
+from lightning_autonet.experiments.slurm import without_foreign_checkpoints
+from lightning_autonet.experiments.stopping import take_over_signals
 
 
 class ObjectFactory:
@@ -71,7 +73,9 @@ class ObjectFactory:
         everything = [*own, *callbacks]
         settings.update(callbacks=everything, enable_checkpointing=_has(everything, Checkpoint))
         settings["logger"] = [*loggers, *_as_list(settings["logger"])]
-        return Trainer(**settings)
+        trainer = Trainer(**without_foreign_checkpoints(settings))
+        take_over_signals(trainer)
+        return trainer
 
 
 def class_of(config: Config, section: str) -> Any:

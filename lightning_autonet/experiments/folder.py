@@ -116,5 +116,13 @@ class RunFolder:
         return self.path / "log.txt"
 
     @property
+    def submissions(self) -> Path:
+        return self.path / "submitit"
+
+    @property
+    def slurm_job(self) -> Path:
+        return self.path / "slurm-job.txt"
+
+    @property
     def wandb_id(self) -> Path:
         return self.path / "wandb-id.txt"

@@ -14,10 +14,11 @@ from jsonargparse import ActionConfigFile
 from lightning import seed_everything
 
 from lightning_autonet.core.checkpoints import plain_value
-from lightning_autonet.core.console import is_main_process
+from lightning_autonet.core.console import is_main_process, say
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.files import write_text
 from lightning_autonet.core.method import Config, Method
+from lightning_autonet.experiments import slurm
 from lightning_autonet.experiments.config_files import check_depth, values_of, with_configs_resolved
 from lightning_autonet.experiments.factory import method_of
 from lightning_autonet.experiments.folder import SECTIONS, RunFolder
@@ -35,19 +36,23 @@ class Job:
     wandb: str | None = None  # not in the config, so that a copy of the file sends nothing anywhere
     overridden: tuple[str, ...] = ()  # the options that were given one by one, as "model.lr"
     config_files: tuple[str, ...] = ()  # which no output may replace
+    slurm_signature: str | None = None  # the same when SLURM starts the command again
+    has_drawn_seed: bool = False
 
     @classmethod
     def from_options(cls, options: Config, arguments: Sequence[str]) -> "Job":
         """``options`` is what the parser made of ``arguments``."""
         own = method_of(options).sections if options.get("model") else ()
         config = {name: options.get(name) for name in (*SECTIONS, *own, *options.keys() & {"study"})}
-        if config["seed_everything"] is True:  # the processes that a Trainer starts inherit the variable
+        signature, draws = slurm.signature(config, options.get("ckpt_path")), config["seed_everything"] is True
+        if draws:  # the processes that a Trainer starts inherit the variable
             inherited = None if is_main_process() else os.environ.get("PL_GLOBAL_SEED")
             config["seed_everything"] = int(inherited or secrets.randbits(31))
         names = (argument[2:].partition("=")[0] for argument in arguments if argument.startswith("--"))
         overridden = tuple(name.replace(".init_args", "") for name in names)
         files = tuple(name for name in values_of("config", arguments) if not name.lstrip().startswith("{"))
-        return cls(with_absolute_paths(config), options.get("ckpt_path"), options.get("wandb"), overridden, files)
+        checkpoint, wandb = options.get("ckpt_path"), options.get("wandb")
+        return cls(with_absolute_paths(config), checkpoint, wandb, overridden, files, signature, draws)
 
     @classmethod
     def parse(
@@ -90,6 +95,18 @@ class Job:
     def save(self, folder: RunFolder) -> None:
         if is_main_process():
             write_text(folder.config, yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True))
+        slurm.sign(folder, self.slurm_signature)
+
+    def after_requeue(self) -> "Job":
+        """If SLURM has started this job again, the job that goes on in its folder."""
+        folder = slurm.folder_before_requeue(self.config["trainer"]["default_root_dir"], self.slurm_signature)
+        if folder is None or (self.has_drawn_seed and folder.results.exists()):  # a script may repeat such a command
+            return self
+        if self.ckpt_path and not Path(self.ckpt_path).expanduser().is_dir() and not any(folder.path.rglob("*.ckpt")):
+            return self
+        say(f"SLURM has restarted this job. It goes on in {folder.path}")
+        seed = (folder.saved_config() or self.config)["seed_everything"]
+        return replace(self, config=self.config | {"seed_everything": seed}, ckpt_path=str(folder.path))
 
     def tracked(self, job_type: str, folder: RunFolder | None = None) -> AbstractContextManager[Tracker]:
         return tracked(self.wandb, job_type, self.config, folder)

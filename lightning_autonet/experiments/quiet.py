@@ -26,16 +26,23 @@ NOISE = (
     ".*callbacks used to create the checkpoint need to be provided",
 )
 LEVELS = {"lightning.pytorch": logging.WARNING, "lightning.fabric": logging.WARNING, "torch.onnx": logging.ERROR}
+HINTS = "lightning.pytorch.utilities.rank_zero"  # the logger of Lightning's remarks, of which one is worth having
 SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")  # by which Lightning would reseed for every later Trainer
+
+
+def _is_useful(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.WARNING or "set_float32_matmul_precision" in record.getMessage()
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    before = {name: logging.getLogger(name).level for name in LEVELS}
+    levels = LEVELS | {HINTS: logging.INFO}
+    before = {name: logging.getLogger(name).level for name in levels}
     seeds = {name: os.environ[name] for name in SEED_VARIABLES if name in os.environ}
     pythons, numpys = random.getstate(), np.random.get_state()  # Lightning's isolate_rng loses them after an exception
     try:
-        for name, level in LEVELS.items():
+        logging.getLogger(HINTS).addFilter(_is_useful)
+        for name, level in levels.items():
             logging.getLogger(name).setLevel(level)
         with warnings.catch_warnings(), torch.random.fork_rng([]):
             for message in NOISE:
@@ -47,5 +54,6 @@ def quietly() -> Iterator[None]:
         for name in SEED_VARIABLES:
             os.environ.pop(name, None)
         os.environ.update(seeds)
+        logging.getLogger(HINTS).removeFilter(_is_useful)
         for name, level in before.items():
             logging.getLogger(name).setLevel(level)

@@ -38,7 +38,8 @@ class Checkpoints(Checkpoint):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if (batch_idx + 1) % BATCHES_BETWEEN_LOOKS == 0 and not trainer.is_last_batch:
+        between_looks = math.lcm(BATCHES_BETWEEN_LOOKS, trainer.accumulate_grad_batches)  # no gradient is saved
+        if (batch_idx + 1) % between_looks == 0 and not trainer.is_last_batch:
             due = time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES
             if trainer.strategy.reduce_boolean_decision(due, all=False):
                 self._save_last(trainer)
@@ -59,7 +60,7 @@ class Checkpoints(Checkpoint):
         self._save_last(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if isinstance(exception, SIGTERMException) and trainer.state.fn == "fit":  # Lightning raises it between batches
+        if isinstance(exception, SIGTERMException) and trainer.received_sigterm:  # which is between steps
             self._save_last(trainer)
 
     def _save_last(self, trainer: Trainer) -> None:
@@ -152,5 +153,6 @@ class EpochLines(Callback):
 def describe_device(trainer: Trainer) -> str:
     device = trainer.strategy.root_device
     name = f"cpu, {counted(torch.get_num_threads(), 'thread')}" if device.type == "cpu" else device.type
-    processes = f", {trainer.num_devices * trainer.num_nodes} processes" if trainer.num_devices > 1 else ""
-    return f"device: {name}{processes}, precision {trainer.precision}"
+    name = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else name
+    count = trainer.num_devices * trainer.num_nodes
+    return f"device: {name}{f', {count} processes' if count > 1 else ''}, precision {trainer.precision}"

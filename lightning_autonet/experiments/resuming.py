@@ -5,6 +5,7 @@ import json
 import operator
 import shlex
 import signal
+import subprocess
 import sys
 import threading
 from collections.abc import Iterator
@@ -12,8 +13,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_autonet.core.checkpoints import header_of, read_checkpoint
 from lightning_autonet.core.console import first_few, is_main_process, say
@@ -26,6 +25,7 @@ from lightning_autonet.experiments.config_files import config_beside
 from lightning_autonet.experiments.factory import ObjectFactory, class_of
 from lightning_autonet.experiments.folder import RunFolder
 from lightning_autonet.experiments.job import Job
+from lightning_autonet.experiments.stopping import is_stop
 
 
 def latest_checkpoint(stages: list[Stage], folder: RunFolder) -> Path | None:
@@ -125,14 +125,14 @@ def saying_how_to_resume(command: str, folder: RunFolder) -> Iterator[None]:
     on_interrupt = signal.getsignal(signal.SIGINT)
     try:
         yield
-    except (KeyboardInterrupt, SystemExit) as stop:
+    except BaseException as stop:
         is_interrupt = KeyboardInterrupt in (type(stop), type(stop.__context__))
-        if not is_interrupt and not isinstance(stop, SIGTERMException):
+        if not is_interrupt and not is_stop(stop):
             raise
         if is_main_process():
             print(f"Stopped. To go on: {command_to_resume(command, folder)}", file=sys.stderr)
         if not is_interrupt:
-            raise SystemExit(128 + signal.SIGTERM) from None  # Lightning would report success
+            raise
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, on_interrupt)
         raise KeyboardInterrupt from None
@@ -142,6 +142,6 @@ def command_to_resume(command: str, folder: RunFolder) -> str:
     options = ["lightning-autonet", command, "--ckpt_path", str(folder.path)]
     try:
         config_beside(folder.path)
-    except InputError:  # it names classes of the user's own
+    except InputError:  # it names classes of the user's own, or a cluster
         options += ["--config", str(folder.config)]
-    return shlex.join(options)
+    return subprocess.list2cmdline(options) if sys.platform == "win32" else shlex.join(options)

@@ -29,6 +29,7 @@ from lightning_autonet.experiments.measuring import as_entry, costs_of, describe
 from lightning_autonet.experiments.quiet import quietly
 from lightning_autonet.experiments.recording import Checkpoints, MetricsFile, describe_device
 from lightning_autonet.experiments.result import Result
+from lightning_autonet.experiments.stopping import StopBetweenSteps, stoppable
 from lightning_autonet.experiments.tracking import Tracker
 from lightning_autonet.report.evaluation import Evaluation, evaluate
 from lightning_autonet.report.page import write_page
@@ -48,17 +49,19 @@ def run(
         return run_job(Job.parse(config, overrides))
 
 
+@stoppable()
 def run_job(job: Job) -> Result:
-    execution = Execution(job)
+    execution = Execution(job.after_requeue())
     with resuming.saying_how_to_resume("run", execution.folder):
         result = execution.run()
     say(*summarize(result))
     return result
 
 
+@stoppable()
 def fit_job(job: Job) -> None:
     """Only the training of one stage: the first, or that of the checkpoint."""
-    execution = Execution(job, alone=True)
+    execution = Execution(job.after_requeue(), alone=True)
     with resuming.saying_how_to_resume("fit", execution.folder), execution.tracked("fit") as tracker:
         execution.fit(tracker)
         tracker.files(filter(Path.exists, [execution.stage_folder.best]))
@@ -156,7 +159,7 @@ class Execution:
             write_csv(self.folder.split, [("path", "label", "split"), *rows])
         checkpoints = Checkpoints(self.stage_folder, *self.model.monitor)
         loggers = [MetricsFile(self.stage_folder.metrics), *tracker.loggers()]
-        trainer = self.make.trainer(self.stage.config, [checkpoints], loggers)
+        trainer = self.make.trainer(self.stage.config, [StopBetweenSteps(), checkpoints], loggers)
         trainer.fit(self.model, datamodule=self.data, ckpt_path=self.checkpoint, weights_only=True)
         self.folder = trainer.strategy.broadcast(self.folder)
         if not trainer.strategy.broadcast(self.stage_folder.last.exists() or self.checkpoint is not None):

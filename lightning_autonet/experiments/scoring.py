@@ -15,6 +15,7 @@ from lightning_autonet.experiments.folder import RunFolder
 from lightning_autonet.experiments.job import Job
 from lightning_autonet.experiments.loading import best_of, load
 from lightning_autonet.experiments.recording import describe_device
+from lightning_autonet.experiments.stopping import stoppable
 from lightning_autonet.report.evaluation import evaluate
 from lightning_autonet.report.page import write_page
 from lightning_autonet.report.summary import describe_scores
@@ -37,6 +38,7 @@ def model_and_data(job: Job, make: ObjectFactory) -> tuple[AutonetModule, Lightn
     return model, data, config
 
 
+@stoppable()
 def score_job(job: Job, stage: Literal["validate", "test", "predict"], verbose: bool = True) -> None:
     """A test and predictions get a folder of their own, so the run's files stay as they are."""
     make = ObjectFactory()

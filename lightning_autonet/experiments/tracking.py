@@ -3,7 +3,7 @@
 import csv
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +11,14 @@ from lightning.pytorch.loggers import WandbLogger
 
 from lightning_autonet.core.console import is_main_process
 from lightning_autonet.core.errors import InputError
-from lightning_autonet.core.files import read_text, write_text
+from lightning_autonet.core.files import read_text, write_text, writing
 from lightning_autonet.experiments.folder import RunFolder
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MODEL_SUFFIXES = (".ckpt", ".pt2", ".onnx")
+STEP = "trainer/global_step"
 
 
 class Tracker:
@@ -27,7 +28,11 @@ class Tracker:
         self.run = run
 
     def loggers(self) -> list[WandbLogger]:
-        return [WandbLogger(experiment=self.run)] if self.run else []
+        if not self.run:
+            return []
+        self.run.define_metric(STEP)  # which WandbLogger does only for a run that it has started itself
+        self.run.define_metric("*", step_metric=STEP, step_sync=True)
+        return [WandbLogger(experiment=self.run)]
 
     def summary(self, results: Mapping[str, Any]) -> None:
         if self.run:
@@ -76,21 +81,38 @@ def tracked(
     import wandb
 
     identity: dict[str, Any] = {}
+    is_part = False
     if folder is not None:
-        if not folder.wandb_id.exists():
-            write_text(folder.wandb_id, secrets.token_hex(6))
         whole = folder.outermost().path.absolute()
-        name = folder.path.absolute().relative_to(whole.parent).as_posix()
+        is_part = whole != folder.path.absolute() and job_type != "fit"
         identity = {
-            "id": read_text(folder.wandb_id),
+            "id": read_text(folder.wandb_id) if folder.wandb_id.exists() else secrets.token_hex(6),
             "resume": "allow",
-            "name": name,
+            "name": folder.path.absolute().relative_to(whole.parent).as_posix(),
             "group": whole.name,
             "dir": folder.path,
         }
+        with writing(folder.path):
+            folder.path.mkdir(parents=True, exist_ok=True)
     try:
-        run = wandb.init(project=project, job_type=job_type, config=dict(config), allow_val_change=True, **identity)
+        with _outside_any_sweep() if is_part else nullcontext():
+            run = wandb.init(project=project, job_type=job_type, config=dict(config), allow_val_change=True, **identity)
     except wandb.Error as error:
         raise InputError(f"W&B did not start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
     with run:
+        if folder is not None:
+            write_text(folder.wandb_id, run.id)
         yield Tracker(run)
+
+
+@contextmanager
+def _outside_any_sweep() -> Iterator[None]:
+    """A sweep has one id for a whole command, and ignores any other. That is for the run that has the result."""
+    import wandb
+
+    settings = wandb.setup().settings
+    sweep, settings.sweep_id = settings.sweep_id, None
+    try:
+        yield
+    finally:
+        settings.sweep_id = sweep

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
+from pathlib import Path
 from typing import Protocol
 
 from lightning_autonet.core.console import counted, say
@@ -17,12 +18,14 @@ from lightning_autonet.experiments.job import Job
 from lightning_autonet.experiments.quiet import quietly
 from lightning_autonet.experiments.resuming import command_to_resume
 from lightning_autonet.experiments.run import Execution
+from lightning_autonet.experiments.stopping import stoppable
 
 Baselines = Callable[[Trial], list[Trial]]
 
 
 class TrialFailed(Exception):
-    """The message is the cause, in a line."""
+    def __init__(self, cause: str, log: Path) -> None:
+        super().__init__(f"{cause} (see {log})")
 
 
 class Pool(Protocol):
@@ -37,7 +40,7 @@ class Pool(Protocol):
 def run_apart(job: Job, folder: RunFolder, make: ObjectFactory) -> None:
     """A trial in a process of its own, whose last line then says why it failed."""
     try:
-        with quietly():
+        with quietly(), stoppable():
             Execution(job, folder, make).run()
     except ValueError as error:
         if (cause := cause_of(error)) is None:
@@ -79,7 +82,6 @@ class Schedule:
                 running[pool.submit(Job(trial.config, wandb=self.wandb), RunFolder(trial.folder))] = trial
             return trials
 
-        say(f"Each trial's output goes to {RunFolder(self.folder.path / 'TRIAL').log}")
         own = [started(repeat) for repeat in repeats]
         baselines: dict[int, list[Trial]] = {}
         while True:
@@ -92,7 +94,7 @@ class Schedule:
             for future in _next_to_end(running):
                 folder = RunFolder(running.pop(future).folder)
                 if error := future.exception():
-                    failures.append(f"{folder.path.name}: {error} (see {folder.log})")
+                    failures.append(f"{folder.path.name}: {error}")
                 say(f"== {folder.path.name} {'failed' if error else 'finished'}, {len(running)} running or waiting")
         if failures:
             advice = f"The others are kept. To go on: {command_to_resume('compare', self.folder)}"

@@ -46,7 +46,7 @@ class Workers:
             self.idle.put(worker)
         self.threads = ThreadPoolExecutor(count)
         where = counted(min(count, len(gpus)), "GPU") if gpus else trainer.strategy.root_device.type
-        say(f"device: {where}, for {count} workers of {counted(threads, 'thread')}")
+        say(f"device: {where}, for {count} workers of {counted(threads, 'thread')}. Each trial has a log.txt.")
 
     def submit(self, job: Job, folder: RunFolder) -> Future[None]:
         return self.threads.submit(self._run, job.with_config(merged(job.config, {"trainer": {"devices": 1}})), folder)
@@ -107,7 +107,7 @@ class _Worker:
             process.kill()
             raise
         status = self.wait()
-        raise TrialFailed(f"killed by signal {-status}" if status < 0 else last.decode(errors="replace"))
+        raise TrialFailed(f"killed by signal {-status}" if status < 0 else last.decode(errors="replace"), folder.log)
 
     def _start(self) -> "subprocess.Popen[bytes]":
         return subprocess.Popen(

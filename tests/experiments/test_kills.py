@@ -19,15 +19,15 @@ from tests.helpers import (
     SMALL_ENAS,
     SMALL_MATCHING,
     SMALL_RANDWIRE,
+    assert_same_run,
     assert_same_state,
     cli,
-    results_of,
-    untimed,
+    forking,
     weights,
     write_text,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_reports")
+pytestmark = [pytest.mark.usefixtures("quick_reports"), forking]
 
 LONGER = "--trainer.max_epochs 2 --trainer.limit_train_batches 5 --trainer.callbacks tests.experiments.test_kills.Kill"
 RETRAINING = LONGER.replace("--trainer", "--retrain.trainer")
@@ -129,9 +129,7 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(job, devices, poi
         [killed] = set(Path("runs").iterdir()) - {unbroken}
         command = f"{command.split(' --ckpt_path')[0]} --ckpt_path {killed}"
     finish(command)
-    for checkpoint in unbroken.rglob("*.ckpt"):
-        assert_same_state(weights(killed / checkpoint.relative_to(unbroken)), weights(checkpoint))
-    assert untimed(results_of(killed)) == untimed(results_of(unbroken))
+    assert_same_run(killed, unbroken)
 
 
 def test_sigterm_saves_a_checkpoint_that_continues_exactly():

@@ -63,6 +63,7 @@ def test_an_enas_job_logs_its_configuration_metrics_pictures_tables_and_files():
     assert summary["test/accuracy"] == results_of(folder)["test/accuracy"]
     files = {a.type: [entry.path for entry in a.manifest.contents] for a in training["artifact"]}
     assert (files["model"], files["architecture"]) == (["best.ckpt"], ["architecture.json"])
+    assert ("*", "trainer/global_step") in [(metric.glob_name, metric.step_metric) for metric in training["metric"]]
     assert "demo" not in (folder / "config.yaml").read_text()
 
 
@@ -88,6 +89,17 @@ def test_the_sweeps_command_runs_with_its_parameters():
     model = autonet.RandWire.load_from_checkpoint(folder / "checkpoints/best.ckpt")
     assert model.graphs == autonet.RandWireGenerator(autonet.BarabasiAlbert(5), seed=2).graphs(model.network_config)
     assert sweep["metric"]["name"] in history(logged(folder)[0])
+
+
+@pytest.mark.usefixtures("quick_reports")
+def test_in_a_sweep_the_retraining_is_the_sweeps_run_and_the_search_has_its_own(monkeypatch):
+    monkeypatch.setenv("WANDB_SWEEP_ID", "grid")  # as `wandb agent` does
+    monkeypatch.setenv("WANDB_RUN_ID", "assigned")
+    folder = cli(f"run {SMALL_ENAS} {BRIEF_ENAS} --wandb demo")
+    search, training = (logged(stage)[0]["run"][0] for stage in (folder / "search", folder))
+    assert (training.run_id, training.sweep_id, search.sweep_id) == ("assigned", "grid", "")
+    assert (folder / "search/wandb-id.txt").read_text() == search.run_id != "assigned"
+    assert (folder / "wandb-id.txt").read_text() == "assigned"
 
 
 def test_a_plain_command_logs_what_it_wrote():

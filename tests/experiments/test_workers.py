@@ -1,9 +1,12 @@
 """Studies whose trials run side by side."""
 
 import csv
-import os
+import json
+import re
 import shlex
 import signal
+import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -11,9 +14,23 @@ import torch
 from lightning import Callback
 
 import lightning_autonet as autonet
+from lightning_autonet.core.method import merged
 from lightning_autonet.core.private import batches_trained
 from lightning_autonet.experiments.workers import Workers
-from tests.helpers import BRIEF, BRIEF_ENAS, SMALL_ENAS, assert_same_state, cli, results_of, trainer, untimed, weights
+from tests.helpers import (
+    BRIEF,
+    BRIEF_ENAS,
+    COMMAND,
+    SMALL_ENAS,
+    assert_same_run,
+    cli,
+    forking,
+    is_running,
+    trainer,
+    untimed,
+)
+
+pytestmark = pytest.mark.usefixtures("quick_reports")
 
 PERCEPTRON = {
     "model": {"class_path": "tests.experiments.perceptron.Perceptron"},
@@ -25,40 +42,97 @@ PERCEPTRON = {
 def assert_same_study(ours, serial):
     tables = [list(csv.DictReader((folder / "runs.csv").read_text().splitlines())) for folder in (ours, serial)]
     assert list(map(untimed, tables[0])) == list(map(untimed, tables[1]))
-    assert results_of(ours) == results_of(serial)
-    for checkpoint in serial.rglob("*.ckpt"):
-        assert_same_state(weights(ours / checkpoint.relative_to(serial)), weights(checkpoint))
+    assert_same_run(ours, serial)
 
 
 class Mishaps(Callback):
-    """In the second epoch, while the file is there: kills seed 0's first trial, and fails seed 1's baseline."""
+    """In a trial's second epoch, does once what the file of the trial's name says."""
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        if Path("unlucky").exists() and batches_trained(trainer) == 4:
-            trial = Path(trainer.log_dir).name
-            if trial == "Perceptron-seed0":
-                os.kill(os.getpid(), signal.SIGKILL)
-            if trial == "narrow-seed1":
-                raise RuntimeError("out of memory")
+        note = Path(Path(trainer.log_dir).name)
+        if note.exists() and batches_trained(trainer) == 4:
+            mishap = note.read_text()
+            note.unlink()
+            if mishap.startswith("SIG"):
+                signal.raise_signal(signal.Signals[mishap])
+            else:
+                raise RuntimeError(mishap)
 
 
-def test_a_trial_that_fails_or_is_killed_loses_only_itself_and_the_study_ends_as_a_serial_one(capsys):
-    options = {"study.seeds": 2, "trainer.callbacks": f"{__name__}.Mishaps"}
-    serial = autonet.compare(PERCEPTRON, options).folder
-    Path("unlucky").touch()
-    with pytest.raises(autonet.InputError, match="2 trials failed") as failure:
-        autonet.compare(PERCEPTRON, options | {"study.workers": 2})
-    assert "Perceptron-seed0: killed by signal 9" in str(failure.value)
-    assert "narrow-seed1: RuntimeError: out of memory" in str(failure.value)
+TRIALS = ["Perceptron-seed0", "Perceptron-seed1", "narrow-seed0", "narrow-seed1"]
+OPTIONS = {"study.seeds": 2, "trainer.callbacks": f"{__name__}.Mishaps"}
+
+
+def failing_study(options, mishaps):
+    """The folder of a serial study, that of one with these mishaps, and the second's message."""
+    serial = autonet.compare(PERCEPTRON, OPTIONS).folder
+    for trial, mishap in mishaps.items():
+        Path(trial).write_text(mishap)
+    with pytest.raises(autonet.InputError, match="failed") as failure:
+        autonet.compare(PERCEPTRON, OPTIONS | options)
     [study] = set(Path("runs").iterdir()) - {serial}
-    assert [path.parent.name for path in study.rglob("results.json")] == ["Perceptron-seed1"]
-    assert "Traceback" in (study / "narrow-seed1/log.txt").read_text()
+    return serial, study, str(failure.value)
 
-    Path("unlucky").unlink(), capsys.readouterr()
-    cli("", *shlex.split(str(failure.value).partition("To go on: lightning-autonet ")[2]))
-    finished = [line.split()[1] for line in capsys.readouterr().out.splitlines() if line.startswith("==")]
-    assert sorted(finished) == ["Perceptron-seed0", "narrow-seed0", "narrow-seed1"]
-    assert (study / "Perceptron-seed0/log.txt").read_text().count("Epoch 1/2") == 1
+
+def finished(study):
+    return sorted(path.parent.name for path in study.glob("*/results.json"))
+
+
+def go_on(message, *options):
+    cli("", *shlex.split(message.partition("To go on: lightning-autonet ")[2]), *options)
+
+
+@forking
+def test_a_killed_trial_loses_only_itself_and_the_study_ends_as_a_serial_one(capsys):
+    serial, study, message = failing_study({"study.workers": 2}, {"Perceptron-seed0": "SIGKILL"})
+    assert "Perceptron-seed0: killed by signal 9" in message
+    assert finished(study) == ["Perceptron-seed1", "narrow-seed1"]
+    capsys.readouterr()
+    go_on(message, "--study.workers", 1)
+    assert capsys.readouterr().out.count("Epoch 1/2") == 1  # of the baseline that had to wait
+    assert_same_study(study, serial)
+
+
+@pytest.mark.slow
+def test_a_worker_whose_trial_fails_is_started_again():
+    serial, study, message = failing_study({"study.workers": 2}, dict.fromkeys(TRIALS[2:], "out of memory"))
+    assert "narrow-seed1: RuntimeError: out of memory" in message
+    assert "Traceback" in (study / "narrow-seed1/log.txt").read_text()
+    go_on(message)
+    assert_same_study(study, serial)
+
+
+@forking
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", ["SIGTERM", "SIGKILL"])
+def test_workers_end_with_their_study(stop):
+    endless = merged(PERCEPTRON, {"trainer": {"max_epochs": 10**6}})
+    line = [*COMMAND, "compare", "--config", json.dumps(endless), "--study.seeds=2", "--study.workers=2"]
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as study:
+        while len(list(Path().glob("runs/*/*/checkpoints/last.ckpt"))) < 2:
+            assert study.poll() is None
+            time.sleep(0.1)
+        workers = subprocess.check_output(["pgrep", "-P", str(study.pid)], text=True).split()
+        study.send_signal(signal.Signals[stop])
+        said = study.communicate(timeout=120)[1]
+    assert len(workers) == 2
+    for _ in range(1200 * (stop == "SIGKILL")):  # nobody is left to wait for them
+        time.sleep(0.1 * any(map(is_running, workers)))
+    assert not any(map(is_running, workers))
+    assert stop == "SIGKILL" or (study.returncode, "To go on" in said) == (143, True)
+
+
+@forking
+@pytest.mark.slow
+def test_a_cluster_requeues_a_trial_that_is_warned_and_loses_only_one_that_fails():
+    mishaps = {"Perceptron-seed0": "SIGUSR2", "narrow-seed0": "SIGKILL", "narrow-seed1": "out of memory"}
+    serial, study, message = failing_study({"study.cluster": "local"}, mishaps)
+    assert re.search(r"narrow-seed0: job \d+ was killed", message)
+    assert "narrow-seed1: RuntimeError: out of memory" in message
+    assert finished(study) == TRIALS[:2]
+    with pytest.raises(SystemExit, match="If you trust it"):
+        cli(f"compare --ckpt_path {study}")
+    go_on(message)
     assert_same_study(study, serial)
 
 
@@ -80,12 +154,14 @@ def test_workers_share_the_threads_and_take_the_chosen_gpus_in_turn(monkeypatch)
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ("--study.cluster local --study.workers 2", "Set study.workers to 1"),
+        pytest.param("--study.cluster local --study.resources.queue gpu", "submitit refuses", marks=forking),
         ("--study.workers 0", "workers must be between 1 and"),
         ("--study.workers 2 --trainer.accelerator cpu --trainer.devices 2", "each trial is one process"),
         ("--study.workers 2 --trainer.callbacks __main__.Mine", "cannot import __main__.Mine"),
     ],
 )
-def test_what_workers_cannot_do_is_refused_before_any_file_is_written(options, message, monkeypatch):
+def test_what_other_processes_cannot_do_is_refused_before_any_file_is_written(options, message, monkeypatch):
     monkeypatch.setattr("__main__.Mine", type("Mine", (Callback,), {"__module__": "__main__"}), raising=False)
     with pytest.raises(SystemExit, match=message):
         cli(f"compare --config randwire/digits {BRIEF} {options}")
