@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import controller, fewshot, labelling, language, nas_bench, photos, search, speed, wiring
+from benchmarks import controller, fewshot, labelling, language, nas_bench, photos, search, speed, studies, wiring
 from benchmarks.common import describe_machine, remembered
 from lightning_autonet.core.files import read_json, write_json
 from lightning_autonet.experiments.tracking import tracked
@@ -20,6 +20,7 @@ FIGURES = ("ours", "baseline", "ratio")
 BENCHMARKS: dict[str, dict[str, Part]] = {
     "speed": dict(speed.PARTS),
     "controller": {"nas-bench-macro": controller.run},
+    "studies": {"study-workers": studies.run},
     "search": {
         "nas-bench-macro": nas_bench.run,
         "trashnet": photos.trashnet,
