@@ -6,7 +6,9 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -91,7 +93,7 @@ class Cluster:
             list(map(os.path.abspath, sys.path)),
         )
         try:
-            with submitit.helpers.clean_env():  # of the SLURM job that the study itself may be
+            with _outside_any_job():
                 submitted = self._still_running(folder) or self._executor(folder).submit(task)
         except submitit.core.utils.FailedJobError as error:
             raise InputError(f"SLURM refused {folder.path.name}. Check study.resources: {error}") from error
@@ -134,6 +136,17 @@ class Cluster:
         self.closed.set()
         for job, _ in list(self.running.values()):
             job.cancel(check=False)
+
+
+@contextmanager
+def _outside_any_job() -> Iterator[None]:
+    """If the study is itself a job, its trials must not inherit that one's tasks and GPUs."""
+    import submitit
+
+    site = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}
+    with submitit.helpers.clean_env():
+        os.environ.update(site)
+        yield
 
 
 def _queue() -> set[str] | None:
