@@ -27,21 +27,21 @@ from benchmarks.speed.work import DEVICE, trainer
 from lightning_autonet.core.files import write_json
 
 Row = dict[str, Any]
-COMPARED_STEPS = 6  # the last ones are replays of CUDA graphs, and follow an update of the controller
+COMPARED_STEPS = 6  # enough for CUDA graphs to be replayed, and for an update of the controller
 TOLERANCE = 0.02  # rounding flips a few ReLUs and maxima; a wrong kernel is off by tenths
 WARM_STEPS, TIMED_STEPS = (8, 30) if ON_GPU else (1, 1)
 OPTIONS: dict[str, dict[str, Any]] = {
     "default": {},
-    "no_cuda_graphs": {"cuda_graphs": False},
+    "cuda_graphs": {"cuda_graphs": True},
     "keep_on_device": {"data": {"keep_on_device": True}},
     "bf16": {"precision": "bf16-mixed"},
     "compile": {"compile": True},
 }
 TIMED = {  # Inductor takes minutes on the others
     "randwire": list(OPTIONS) if ON_GPU else ["default", "keep_on_device"],
-    "randwire-224": ["default", "no_cuda_graphs", "keep_on_device", "bf16"],
-    "micro-retrain": ["default", "no_cuda_graphs", "keep_on_device", "bf16"],
-    "text-retrain": ["default", "no_cuda_graphs", "bf16"],
+    "randwire-224": ["default", "cuda_graphs", "keep_on_device", "bf16"],
+    "micro-retrain": ["default", "cuda_graphs", "keep_on_device", "bf16"],
+    "text-retrain": ["default", "cuda_graphs", "bf16"],
     "matching": list(OPTIONS),
 }
 
@@ -55,12 +55,14 @@ class _Gradients(Callback):
         self.steps.append(torch.cat([grad.flatten() for grad in grads]).cpu())
 
 
-def gradients(name: str) -> Row:
+def gradients(name: str, **settings: Any) -> Row:
     """At a rate of zero, so that every step compares like with like."""
     sides = [_Gradients(), _Gradients()]
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for device, side in zip(("cpu", DEVICE.type), sides, strict=True):
-            trainer(accelerator=device, max_steps=COMPARED_STEPS, callbacks=[side]).fit(*make_job(name, 8, lr=0.0))
+            trainer(accelerator=device, max_steps=COMPARED_STEPS, callbacks=[side]).fit(
+                *make_job(name, 8, lr=0.0, **settings)
+            )
     pairs = zip(*(side.steps for side in sides), strict=True)
     errors = torch.stack([(there - here).norm() / here.norm() for here, there in pairs])
     return {"relative_error": float(errors.max()), "passed": bool(errors.max() < TOLERANCE)}
@@ -112,9 +114,11 @@ def parts(peers_folder: Path) -> dict[str, Callable[[], Row]]:
         peers.install(peers_folder)
         return speed.measure(name, large=ON_GPU)
 
+    replayed = [name for name in TIMED if name != "randwire-224"]  # whose side on the CPU is slow
     rows = [name for name in speed.ROWS if name != "episode-sampling"]  # which uses no device
     return {
         **{f"gpu-gradients-{name}": partial(gradients, name) for name in JOBS},
+        **{f"gpu-gradients-{name}-replayed": partial(gradients, name, cuda_graphs=True) for name in replayed},
         "gpu-tests": tests,
         **{f"gpu-options-{name}": partial(options, name) for name in TIMED},
         **{f"gpu-{name}": partial(beside_peer, name) for name in rows},

@@ -153,18 +153,18 @@ class BatchedDataModule(LightningDataModule):
         self.order_seed, self._resumed_at = state_dict["order_seed"], state_dict["batches_done"]
 
     @property
-    def sends_bytes(self) -> bool:
-        """Whether a running Trainer is going to move the batches to a device that can finish them."""
+    def feeds_cuda(self) -> bool:
+        """Whether a running Trainer is going to move the batches to a device that takes them without waiting."""
         trainer = self.trainer
         is_running = trainer is not None and trainer.state.status == "running"
         return is_running and trainer.strategy.root_device.type in devices.ASYNCHRONOUS  # type: ignore[union-attr]
 
     def training_loader(self, batches: Batches, workers: int = 0) -> DataLoader:
         """``batches`` has the length of one pass over the data, and goes on into later passes beyond it."""
-        return _loader(batches, _Stream(len(batches), self), workers, self.sends_bytes)
+        return _loader(batches, _Stream(len(batches), self), workers, self.feeds_cuda)
 
     def evaluation_loader(self, batches: Batches, workers: int = 0) -> DataLoader:
-        return _loader(batches, _Shard(len(batches)), workers, self.sends_bytes)
+        return _loader(batches, _Shard(len(batches)), workers, self.feeds_cuda)
 
 
 def unchanged(batch: Any) -> Any:

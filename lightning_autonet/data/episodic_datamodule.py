@@ -239,9 +239,10 @@ class EpisodicDataModule(ImageDataModuleBase):
         mean, [sampler] = torch.tensor(self.spec.mean), self.samplers("train")
         if self.keep_on_device and self.trainer and isinstance(pool := self.splits["train"], LabelledImages):
             sampler.pool = pool.to(self.trainer.strategy.root_device)  # type: ignore[union-attr]
-        make = partial(_training_batch, sampler, self.episodes_per_batch, self.augment, mean, self.sends_bytes)
         count = math.ceil(self.episode_counts["train"] / self.episodes_per_batch)
         in_memory = isinstance(sampler, EpisodeSampler) and sampler.pool.in_memory
+        is_raw = self.feeds_cuda and not in_memory
+        make = partial(_training_batch, sampler, self.episodes_per_batch, self.augment, mean, is_raw)
         return self.training_loader(Batches(make, count), workers_for(in_memory, self.num_workers))
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:

@@ -196,7 +196,8 @@ class ImageDataModule(ImageDataModuleBase):
         if self.keep_on_device and self.trainer:
             images = images.to(self.trainer.strategy.root_device)
         size = min(self.batch_size, len(images))
-        make = partial(_training_batch, images, size, self.augment, mean, self.order_seed, self.sends_bytes)
+        is_raw = self.feeds_cuda and not images.in_memory
+        make = partial(_training_batch, images, size, self.augment, mean, self.order_seed, is_raw)
         return self.training_loader(Batches(make, len(images) // size), workers_for(images.in_memory, self.num_workers))
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
@@ -213,7 +214,7 @@ class ImageDataModule(ImageDataModuleBase):
         if not len(images):
             return []
         count = min(len(images), max(math.ceil(len(images) / self.batch_size), rank_and_world_size()[1]))
-        batches = Batches(partial(_evaluation_batch, images, count, self.sends_bytes), count)
+        batches = Batches(partial(_evaluation_batch, images, count, self.feeds_cuda and not images.in_memory), count)
         return self.evaluation_loader(batches, workers_for(images.in_memory, self.num_workers))
 
 

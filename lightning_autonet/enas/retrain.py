@@ -84,7 +84,7 @@ class ENASRetrain(ENASModule):
         min_lr: float = 0.0,
         max_grad_norm: float = 5.0,
         compile: bool = False,
-        cuda_graphs: bool = True,
+        cuda_graphs: bool = False,
         in_channels: int | None = None,
         image_size: ImageSize | None = None,
         class_names: list[str] | None = None,

@@ -122,7 +122,7 @@ class MatchingNetwork(AutonetModule):
         schedule: ScheduleName = "cosine",
         lr_warmup: float = 0.1,
         compile: bool = False,
-        cuda_graphs: bool = True,
+        cuda_graphs: bool = False,
         in_channels: int | None = None,
         image_size: ImageSize | None = None,
         preprocessing: Preprocessing | None = None,

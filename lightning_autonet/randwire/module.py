@@ -89,7 +89,7 @@ class RandWire(SupervisedModule):
         schedule: ScheduleName = "cosine",
         lr_warmup: float = 0.05,
         compile: bool = False,
-        cuda_graphs: bool = True,
+        cuda_graphs: bool = False,
         in_channels: int | None = None,
         image_size: ImageSize | None = None,
         class_names: list[str] | None = None,

@@ -52,9 +52,9 @@ def test_the_controller_waits_once_for_a_whole_sample(space):
 
 
 @pytest.mark.parametrize("job", ["randwire", "matching"])
-def test_images_travel_as_bytes(job):
+def test_streamed_images_travel_as_bytes(job):
     model, data = small_job(job)
-    data, sent = type(data)("digits", **{"n_way": 2} if job == "matching" else {}), []
+    data, sent = type(data)("digits", max_memory_gb=0, num_workers=0, **{"n_way": 2} if job == "matching" else {}), []
     data.on_before_batch_transfer = lambda batch, _: sent.append(batch) or batch
     with pretending():
         trainer(limit_train_batches=1, limit_val_batches=0).fit(model, data)

@@ -109,7 +109,7 @@ def test_a_layer_of_your_own_is_never_recorded():
             self.calls += 1
             return x
 
-    model, data = small_job("randwire", num_classes=3, in_channels=1, image_size=8)
+    model, data = small_job("randwire", num_classes=3, in_channels=1, image_size=8, cuda_graphs=True)
     model.network.dropout = Counting()
     trainer(accelerator="cuda", devices=1, max_epochs=2, limit_val_batches=0).fit(model, data)
     assert model.network.dropout.calls >= 2 * len(data.train_dataloader())
