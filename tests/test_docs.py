@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 
 import lightning_autonet as autonet
-import lightning_autonet.cli  # which reads lightning.Trainer, and so comes before any test replaces that
+import lightning_autonet.cli.app  # which reads lightning.Trainer, and so comes before any test replaces that
 from tests.helpers import BRIEF, BRIEF_ENAS, COMMAND, ROOT, cli, trainer, write_classes, write_text
 
 pytestmark = pytest.mark.usefixtures("quick_reports")

@@ -9,7 +9,7 @@ import re
 
 import pytest
 
-from lightning_autonet.experiments.presets import preset_files
+from lightning_autonet.core.presets import preset_files
 from tests.helpers import ROOT
 
 ROWS = [row for file in ROOT.glob("benchmarks/results/*.json") for row in json.loads(file.read_bytes())["rows"]]

@@ -6,7 +6,7 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from inspect import signature
 from pathlib import Path
@@ -17,7 +17,7 @@ from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lightning_autonet.cli import serving, tools
+from lightning_autonet.cli import overview, serving, tools
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.experiments.compare import Study, compare_job
 from lightning_autonet.experiments.config_files import check_depth, with_configs_checked, with_configs_resolved
@@ -59,12 +59,7 @@ def _lightning_command(name: Any, job: Job, verbose: bool = True, **_: Any) -> N
 
 
 Command = Callable[..., list[Path] | None]  # which may return the files that it wrote, for --wandb
-LIGHTNING_COMMANDS = {
-    "fit": "Only train: for ENAS, search.",
-    "validate": "Score a checkpoint on the validation data.",
-    "test": "Score a checkpoint on its test data, or on a new labelled folder, and report.",
-    "predict": "Write a checkpoint's predictions for the test data.",
-}
+LIGHTNING_COMMANDS = ("fit", "validate", "test", "predict")
 JOB_COMMANDS: dict[str, Command] = {"run": run, "compare": compare, "derive": tools.derive, "damage": tools.damage}
 JOB_COMMANDS |= {name: partial(_lightning_command, name) for name in LIGHTNING_COMMANDS}
 PLAIN_COMMANDS: dict[str, Command] = {
@@ -72,7 +67,7 @@ PLAIN_COMMANDS: dict[str, Command] = {
     "estimate": serving.estimate,
     "export": serving.export,
     "draw": tools.draw,
-    "presets": tools.presets,
+    "presets": overview.presets,
 }
 
 
@@ -87,7 +82,7 @@ class AutonetCLI(LightningCLI):
         arguments = [first, *with_configs_resolved(rest)] if first in JOB_COMMANDS else with_configs_checked(arguments)
         self.parsers: dict[str, Any] = {}
         self.option_names: dict[str, set[str]] = {}
-        about = {"prog": "lightning-autonet", "description": "ENAS, RandWire and Matching Networks."}
+        about = {"prog": overview.PROGRAM, "description": overview.ABOUT}
         super().__init__(
             args=arguments,
             run=False,
@@ -100,7 +95,7 @@ class AutonetCLI(LightningCLI):
         self.parser = self.init_parser(**main_kwargs)
         commands = self.parser.add_subcommands(dest="command")
         for name, command in (JOB_COMMANDS | PLAIN_COMMANDS).items():
-            summary = LIGHTNING_COMMANDS.get(name) or (command.__doc__ or "").splitlines()[0]
+            summary = overview.SUMMARIES[name]
             self.parsers[name] = self.init_parser(description=summary)
             commands.add_subcommand(name, self.parsers[name], help=summary)
             if self.arguments[0] in (name, "--config"):  # options take a while to collect; a file may name any command
@@ -151,8 +146,7 @@ def _add_plain_options(parser: LightningArgumentParser, command: Command) -> lis
     return options + switches + lists
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+def run_command_line(arguments: list[str]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and any(map(PRINTS_TEXT.match, arguments)):
         sys.stdout.reconfigure(encoding="utf-8")  # redirected on Windows, it would be in the locale's encoding
     try:

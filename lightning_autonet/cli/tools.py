@@ -14,7 +14,7 @@ from tqdm import tqdm
 from lightning_autonet.core.console import say
 from lightning_autonet.core.drawing import FORMATS, save_figure
 from lightning_autonet.core.errors import InputError, require_at_least, require_between
-from lightning_autonet.core.files import is_stream, output_path, read_text, write_records
+from lightning_autonet.core.files import is_stream, output_path, write_records
 from lightning_autonet.core.module import AutonetModule
 from lightning_autonet.core.sizing import check_suits
 from lightning_autonet.data.batches import BatchedDataModule
@@ -26,7 +26,6 @@ from lightning_autonet.experiments.factory import ObjectFactory
 from lightning_autonet.experiments.folder import RunFolder
 from lightning_autonet.experiments.job import Job
 from lightning_autonet.experiments.loading import best_of, load
-from lightning_autonet.experiments.presets import preset_files
 from lightning_autonet.experiments.scoring import model_and_data
 from lightning_autonet.randwire.damage import mean_by_degree, measure_damage
 from lightning_autonet.randwire.figures import DEGREE_MEANS, plot_damage
@@ -49,12 +48,6 @@ def draw(architecture: str | None = None, ckpt_path: str | None = None, output: 
     path = output_path(output, [architecture, ckpt_path and best_of(ckpt_path)])
     drawing.draw(load(str(ckpt_path)) if architecture is None else architecture, path)
     return _announce([], path)
-
-
-def presets() -> None:
-    """List the presets that --config takes by name."""
-    for name, path in preset_files().items():
-        print(f"{name:26}{read_text(path).splitlines()[0].removeprefix('# ')}")
 
 
 def derive(

@@ -14,9 +14,9 @@ import yaml
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.files import MAX_DEPTH, parse_yaml, read_text
 from lightning_autonet.core.method import Config, Method
+from lightning_autonet.core.presets import preset_files
 from lightning_autonet.experiments.folder import RunFolder
 from lightning_autonet.experiments.locations import with_data_found
-from lightning_autonet.experiments.presets import preset_files
 
 _IMPORTABLE = re.compile(r"[^\W\d]\w*(\.\w+)+")
 # The values of these may look importable, as book.txt does.

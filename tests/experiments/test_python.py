@@ -17,8 +17,8 @@ import yaml
 from lightning import Callback
 
 import lightning_autonet as autonet
+from lightning_autonet.core.presets import preset_files
 from lightning_autonet.experiments.job import Job
-from lightning_autonet.experiments.presets import preset_files
 from tests.helpers import (
     BRIEF,
     BRIEF_ENAS,
