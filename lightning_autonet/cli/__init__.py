@@ -1,19 +1,46 @@
 """The ``lightning-autonet`` command."""
 
+import errno
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
 from lightning_autonet.cli.overview import presets, print_help
 
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    match list(sys.argv[1:] if arguments is None else arguments):
-        case [] | ["-h" | "--help"]:
-            print_help()
-            raise SystemExit(0)
-        case ["presets"]:
-            presets()
-        case others:
-            from lightning_autonet.cli.app import run_command_line  # which takes seconds
+    try:
+        _answer(list(sys.argv[1:] if arguments is None else arguments))
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None
+    except BrokenPipeError:  # as after `| head`
+        _discard_output()
+        raise SystemExit(1) from None
+    except OSError as error:  # in a library's own files, or in redirected output
+        if error.errno not in DISK_ERRORS:
+            raise
+        _discard_output()
+        raise SystemExit(f"error: Cannot write: {error}. Free some space, or choose another place.") from None
 
-            run_command_line(others)
+
+def _answer(arguments: list[str]) -> None:
+    if arguments in ([], ["-h"], ["--help"]):
+        print_help()
+    elif arguments == ["presets"]:
+        presets()
+    else:
+        from lightning_autonet.cli.app import run_command_line  # which takes seconds
+
+        run_command_line(arguments)
+
+
+def _discard_output() -> None:
+    """What cannot be written would make Python fail again as it exits."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

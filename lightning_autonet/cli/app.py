@@ -1,10 +1,7 @@
 """The LightningCLI, with our commands beside Lightning's four. It parses, and leaves the work to ``experiments``."""
 
-import errno
 import io
-import os
 import re
-import signal
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -29,7 +26,6 @@ from lightning_autonet.experiments.run import fit_job, run_job
 from lightning_autonet.experiments.scoring import score_job
 from lightning_autonet.experiments.tracking import tracked
 
-DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 PRINTS_TEXT = re.compile(r"--print_config|--([\w.]+\.)?help|-h$")
 
 
@@ -153,17 +149,6 @@ def run_command_line(arguments: list[str]) -> None:
         with quietly():
             check_depth(arguments)
             AutonetCLI(arguments).run_command()
-            sys.stdout.flush()
-    except KeyboardInterrupt:
-        raise SystemExit(128 + signal.SIGINT) from None
-    except BrokenPipeError:  # as after `| head`
-        _discard_output()
-        raise SystemExit(1) from None
-    except OSError as error:  # in a library's own files, or in redirected output
-        if error.errno not in DISK_ERRORS:
-            raise
-        _discard_output()
-        raise SystemExit(f"error: Cannot write: {error}. Free some space, or choose another place.") from None
     except MisconfigurationException as error:
         raise SystemExit(f"error: {error}") from None
     except ValueError as error:
@@ -174,11 +159,3 @@ def run_command_line(arguments: list[str]) -> None:
             print(f"error: {message}", file=sys.stderr)
             raise SystemExit(2) from None
         raise SystemExit(f"error: {message}") from None
-
-
-def _discard_output() -> None:
-    """What cannot be written would make Python fail again as it exits."""
-    try:
-        sys.stdout.flush()
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
