@@ -74,7 +74,7 @@ def main(arguments: list[str] | None = None) -> None:
             write_json(options.out, report)
             plots = [Path(shutil.copy(plot, options.out.parent)) for plot in Path(work).glob("plots/*")]
     for row in rows:
-        print(f"{row['name']}:", ", ".join(f"{side} {row[side]:.4g}" for side in FIGURES if side in row))
+        print(f"{row['name']}:", ", ".join(f"{side} {row[side]:.4g}" for side in FIGURES if row.get(side) is not None))
     settings = {name: report[name] for name in ("hardware", "versions")} | {"parts": options.only or list(parts)}
     with tracked(options.wandb, f"benchmark-{options.name}", settings) as tracker:
         tracker.summary({f"{row['name']}/{name}": row[name] for row in rows for name in FIGURES if name in row})

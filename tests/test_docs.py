@@ -63,7 +63,7 @@ def run_command(line, request):
     )
     assert program == "lightning-autonet"
     arguments += at_a_small_budget(arguments)
-    if "timm/" in line or ("--support" in line and "--ckpt_path" not in line):
+    if "timm/" in line or "enas/photos" in line or ("--support" in line and "--ckpt_path" not in line):
         request.getfixturevalue("pretrained")
     if "--trainer.devices 2" in line:
         subprocess.run([*COMMAND, *arguments], check=True, timeout=300)
@@ -140,7 +140,7 @@ def test_a_wheel_built_from_a_git_url_runs_outside_the_checkout():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = "".join(page.read_text(encoding="utf-8").split("```")[::2])
-    for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", prose):
+    for target, anchor in re.findall(r"\]\((?!https://)([^)#]+)#?([^)]*)\)", prose):
         assert (page.parent / target).exists()
         if anchor:
             headings = re.findall(r"^#+ (.+)", (page.parent / target).read_text(encoding="utf-8"), re.MULTILINE)

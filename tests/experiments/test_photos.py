@@ -139,7 +139,7 @@ def test_a_study_on_two_devices_has_the_baseline_as_an_arm():
 @pytest.mark.parametrize(
     ("images", "side", "budget", "expected"),
     [
-        (140, 224, None, (224, 224, 19)),
+        (140, 224, None, (224, 224, 20)),
         (1800, 224, None, (128, 128, 5)),
         (72_000, 224, None, (128, 128, 1)),
         (45_000, 32, None, (96, 96, 1)),

@@ -99,5 +99,6 @@ def test_a_command_names_its_device_and_passes_on_lightnings_hint_about_tf32_alo
     printed = capsys.readouterr().out
     assert printed.startswith("device: cpu, 1 thread, precision 32-true\n")
     assert "device: cuda:1 (H100), precision" in printed
-    [hint] = {record.getMessage() for record in caplog.records if record.levelno == logging.INFO}
-    assert "Tensor Cores" in hint
+    lightnings = [record for record in caplog.records if record.name.startswith("lightning.")]
+    remarks = {record.getMessage() for record in lightnings if record.levelno == logging.INFO}
+    assert ["Tensor Cores" in remark for remark in remarks] == [True], remarks

@@ -124,7 +124,7 @@ def test_no_test_data_gives_no_results(make):
 
 
 def test_a_thousand_classes_take_little_memory_and_few_lines():
-    truth = list(range(1000)) * 5
+    truth = list(range(1000)) * 8  # enough to dwarf the 10 MB in which Lightning logs a thousand recalls
     model, data = with_classes(1000), scripted_loaders(truth, [label if label % 9 else 1 for label in truth])
     tracemalloc.start()
     evaluation = evaluate(trainer(), model, data)
