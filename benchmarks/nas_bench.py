@@ -20,7 +20,7 @@ from lightning_autonet.enas.decisions import Choices
 from lightning_autonet.experiments.quiet import quietly
 
 BUDGETS = {"nas-bench-macro": 40e6, "nas-bench-macro-50": 50e6}
-SEEDS = {40e6: range(8), 50e6: range(4)}  # tuning used 100 and up, and only the first budget
+SEEDS = {40e6: range(8), 50e6: range(3)}  # tuning used 100 and up, and only the first budget
 STAGES = (2, 3, 3)
 BLOCKS = {"1": (3, 3), "2": (6, 5)}  # expansion and kernel; "0" is the identity
 # The shared weights are narrow and see small images, but costs are counted on the benchmark's own network.

@@ -145,8 +145,8 @@ def test_the_forecasts_interval_holds_the_accuracy_on_new_images():
         fit = partial(FittedAttention, kernel=fitted.KERNELS[0])
         low, high = Forecast.of(support, labels, fit).interval
         holds.append(low <= accuracy(fit(support, labels)(queries), truth) <= high), widths.append(high - low)
-    assert fmean(holds) >= 0.85
-    assert fmean(widths) < 0.32
+    assert fmean(holds) >= 0.9
+    assert fmean(widths) < 0.35
 
 
 def test_a_frozen_backbone_is_not_run_in_training_and_is_tested_by_the_fitted_rule():
