@@ -48,6 +48,16 @@ def speed(name):
     return recorded(name, *seconds, "ratio", *floor, "ours_peak_mb", "baseline_peak_mb")
 
 
+def labelling(fields, shots=(1, 5, 20)):
+    sets = {"TrashNet": "trashnet", "CIFAR-10": "cifar10", "Tiny ImageNet": "tiny-imagenet"}
+    return {
+        f"{s}, {n}": recorded(f"matching-photos-{name}-{n}shot", *fields) for s, name in sets.items() for n in shots
+    }
+
+
+RULES = ("%ours", "%inductive.paper", "%inductive.nearest-mean", "%best_logistic", "%best_easyfsl")
+TOGETHER = ("%ours", "%transductive", "%best_transductive_rival", "%unequal", "%unequal_transductive")
+REJECTION = ("%kept", "%turned_away", "%kept_of_half", "%turned_away_of_half")
 CONTROLLER = ("ours", "ours_ci95", "seeds_that_found_the_best")
 GENERATORS = ("WattsStrogatz(k=4, p=0.75)", "ErdosRenyi(p=0.2)", "BarabasiAlbert(m=5)")
 TABLES = {  # of docs/results.md, by how their heads begin: each row's first cell, and its figures in order
@@ -88,11 +98,18 @@ TABLES = {  # of docs/results.md, by how their heads begin: each row's first cel
         "Conv-4 with full-context embeddings": tiny_imagenet("conv4-full-context"),
         "Frozen pretrained ResNet-18": tiny_imagenet("pretrained"),
     },
+    "Set, shots | Ours": labelling(RULES),
+    "Set, shots | Alone": labelling(TOGETHER),
+    "Set, shots | Calibration": labelling(("calibration_error", "%interval_holds", "%interval_width"), (5, 20)),
+    "Set, shots | Members": labelling(REJECTION),
     "Row": {f"`{name}`": speed(name) for name, row in RECORDS.items() if "floor" in row},
 }
 WITHOUT_RESULTS = ("In `DIR`",)  # the heads of other tables there
 HEADLINES = {}  # by record, the README's rows whose figures are not simply its `ours` and `baseline`
 SENTENCES = {  # wherever they stand in the README or the docs, with {} for each figure
+    "our rule averages {}, and the best rival of each row {}": recorded("matching-photos", "%ours", "%baseline"),
+    "takes {} s of processor time with a warm cache, and {} s": recorded("matching-photos-relabel", "ours", "baseline"),
+    "peaks at {} MB, and at {} MB with": recorded("matching-photos-memory", "baseline", "ours"),
     "the micro search is {}× as fast as NNI's": recorded("enas-micro-search", "ratio"),
     "Matching Networks train {}× and evaluate {}× as fast": across("matching", ("train", "eval"), "ratio"),
     "are {}× to {}× as fast as our own plain versions": across("enas", ("recurrent-search", "macro-search"), "ratio"),
