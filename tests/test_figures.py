@@ -55,6 +55,7 @@ def labelling(fields, shots=(1, 5, 20)):
     }
 
 
+LAUNCHES = ("ours", "waits", "update_operators", "update_waits")
 RULES = ("%ours", "%inductive.paper", "%inductive.nearest-mean", "%best_logistic", "%best_easyfsl")
 TOGETHER = ("%ours", "%transductive", "%best_transductive_rival", "%unequal", "%unequal_transductive")
 REJECTION = ("%kept", "%turned_away", "%kept_of_half", "%turned_away_of_half")
@@ -102,6 +103,11 @@ TABLES = {  # of docs/results.md, by how their heads begin: each row's first cel
     "Set, shots | Alone": labelling(TOGETHER),
     "Set, shots | Calibration": labelling(("calibration_error", "%interval_holds", "%interval_width"), (5, 20)),
     "Set, shots | Members": labelling(REJECTION),
+    "Module | Operators": {
+        f"`{name.removeprefix('launches-')}`": recorded(name, *filter(row.__contains__, LAUNCHES))
+        for name, row in RECORDS.items()
+        if name.startswith("launches-")
+    },
     "Row": {f"`{name}`": speed(name) for name, row in RECORDS.items() if "floor" in row},
 }
 WITHOUT_RESULTS = ("In `DIR`",)  # the heads of other tables there
