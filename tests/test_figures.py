@@ -48,6 +48,10 @@ def speed(name):
     return recorded(name, *seconds, "ratio", *floor, "ours_peak_mb", "baseline_peak_mb")
 
 
+def rival(name):
+    return recorded(name, "baseline", "baseline_latency_ms", "lead", "lead_ci95")
+
+
 def labelling(fields, shots=(1, 5, 20)):
     sets = {"TrashNet": "trashnet", "CIFAR-10": "cifar10", "Tiny ImageNet": "tiny-imagenet"}
     return {
@@ -66,6 +70,18 @@ TABLES = {  # of docs/results.md, by how their heads begin: each row's first cel
         "Our default controller": recorded("controller", *CONTROLLER),
         "The same without its biases": recorded("controller-no-bias", *CONTROLLER),
         "Random search": recorded("controller", "baseline", "baseline_ci95"),
+    },
+    "Budget": {
+        "40 million": recorded("nas-bench-macro", "ours", "ci95", "baseline", "best", "cpu_minutes"),
+        "50 million": recorded("nas-bench-macro-50", "ours", "ci95", "baseline", "best", "cpu_minutes"),
+    },
+    "On TrashNet": {
+        "The searched network": recorded("trashnet", "ours", "latency_ms"),
+        "Random children of its cost, from the same shared weights": rival("trashnet"),
+        "The run's baseline: the whole network at 64 pixels": rival("trashnet-baseline"),
+        "By hand: the whole network at 128 pixels, far over the budget": rival("trashnet-whole")[:2],
+        "By hand: that, then at 64 pixels for the rest of our run's time": rival("trashnet-smaller-images")[:2],
+        "By hand: that, then cut by `torch-pruning`, and ten more epochs": rival("trashnet-torch-pruning")[:2],
     },
     "Architecture": {
         "Derived by ENAS": arm("enas", "random"),
@@ -111,8 +127,14 @@ TABLES = {  # of docs/results.md, by how their heads begin: each row's first cel
     "Row": {f"`{name}`": speed(name) for name, row in RECORDS.items() if "floor" in row},
 }
 WITHOUT_RESULTS = ("In `DIR`",)  # the heads of other tables there
-HEADLINES = {}  # by record, the README's rows whose figures are not simply its `ours` and `baseline`
+HEADLINES = {  # by record, the README's rows whose figures are not simply its `ours` and `baseline`
+    "trashnet": recorded("trashnet", "ours", "latency_ms") + rival("trashnet-smaller-images")[:2],
+    "nas-bench-macro": recorded("nas-bench-macro", "ours", "baseline", "best"),
+    "matching-photos-trashnet-5shot": recorded("matching-photos-trashnet-5shot", "%ours", "%best_logistic"),
+}
 SENTENCES = {  # wherever they stand in the README or the docs, with {} for each figure
+    "ties the best recipe by hand, at {} ms against {}": recorded("trashnet", "latency_ms")
+    + recorded("trashnet-smaller-images", "baseline_latency_ms"),
     "our rule averages {}, and the best rival of each row {}": recorded("matching-photos", "%ours", "%baseline"),
     "takes {} s of processor time with a warm cache, and {} s": recorded("matching-photos-relabel", "ours", "baseline"),
     "peaks at {} MB, and at {} MB with": recorded("matching-photos-memory", "baseline", "ours"),
@@ -171,7 +193,7 @@ def test_each_figure_of_a_table_is_its_own_record(head, cells):
 @pytest.mark.parametrize("cells", README, ids=lambda cells: cells[-1])
 def test_each_headline_names_its_preset_and_says_what_its_record_does(cells):
     _, ours, beside, preset, name = cells
-    assert preset.strip("`") in preset_files()
+    assert not preset or preset.strip("`") in preset_files()
     fields = ["%" * ("%" in cell) + field for cell, field in ((ours, "ours"), (beside, "baseline"))]
     assert_recorded(figures_in([ours, beside]), HEADLINES.get(name.strip("`")) or recorded(name.strip("`"), *fields))
 
