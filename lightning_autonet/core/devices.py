@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 # Channels-last is quicker, but only these kinds of device get it, each from the first torch that is right in it.
 # Before 2.14, CUDA gives padded average pooling wrong gradients (pytorch/pytorch#188344). On MPS that, and batch
@@ -9,7 +10,13 @@ from torch import Tensor
 CHANNELS_LAST_SINCE = {"cpu": "2.0", "cuda": "2.14"}
 # MPS may read a non-blocking copy's source after it has been freed (#189690).
 ASYNCHRONOUS = {"cuda"}
-_CHANNELS_LAST = {kind for kind, version in CHANNELS_LAST_SINCE.items() if torch.__version__ >= version}
+
+
+def safe_in_channels_last(version: TorchVersion) -> set[str]:
+    return {kind for kind, first in CHANNELS_LAST_SINCE.items() if version >= first}
+
+
+_CHANNELS_LAST = safe_in_channels_last(torch.__version__)
 
 
 def laid_out(images: Tensor) -> Tensor:

@@ -12,8 +12,10 @@ import torch._inductor.metrics
 import torch.distributed as dist
 from lightning import Callback
 from lightning.pytorch.plugins import MixedPrecision
+from torch.torch_version import TorchVersion
 
 import lightning_autonet as autonet
+from lightning_autonet.core.devices import safe_in_channels_last
 from lightning_autonet.core.progress import BATCHES_BETWEEN_NAN_CHECKS
 from tests.helpers import (
     BRIEF,
@@ -33,6 +35,13 @@ from tests.helpers import (
 
 gpu = pytest.mark.gpu
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two GPUs")
+
+
+@pytest.mark.parametrize(
+    ("version", "kinds"), [("2.9.1", {"cpu"}), ("2.13.0+cu130", {"cpu"}), ("2.14.0+cu130", {"cpu", "cuda"})]
+)
+def test_channels_last_is_kept_from_the_kernels_that_are_wrong_in_it(version, kinds):
+    assert safe_in_channels_last(TorchVersion(version)) == kinds
 
 
 def everyones(value):
