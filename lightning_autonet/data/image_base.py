@@ -245,4 +245,6 @@ def _describe_copies(listing: Listing, known: Identities) -> list[str]:
         return []
     disputed = len(set(zip(known.pictures.tolist(), listing.labels, strict=True))) - pictures
     labels = f"; {disputed:,} of them under another label" if disputed else ""
-    return [f"copies: {counted(len(listing) - pictures, 'image')} repeat another{labels}. Copies never cross splits."]
+    count = len(listing) - pictures
+    repeat = "1 image repeats" if count == 1 else f"{count:,} images repeat"
+    return [f"copies: {repeat} another{labels}. Copies never cross splits."]
