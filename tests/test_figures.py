@@ -28,9 +28,9 @@ def across(name, settings, *fields):
     return [source for setting in settings for source in recorded(f"{name}-{setting}", *fields)]
 
 
-def arm(name, against):
+def arm(name):
     fields = ("study.{}/runs", "%study.{}/test/accuracy", "%study.{}/test/accuracy_std", "study.{}/parameters")
-    return recorded(f"enas-against-{against}", *(field.format(name) for field in fields))
+    return recorded("enas-against-random", *(field.format(name) for field in fields))
 
 
 def cifar10(run):
@@ -60,6 +60,7 @@ def labelling(fields, shots=(1, 5, 20)):
 
 
 LAUNCHES = ("ours", "waits", "update_operators", "update_waits")
+BESIDE_BASELINE = ("ours", "%test/accuracy_ci95", "baseline")
 RULES = ("%ours", "%inductive.paper", "%inductive.nearest-mean", "%best_logistic", "%best_easyfsl")
 TOGETHER = ("%ours", "%transductive", "%best_transductive_rival", "%unequal", "%unequal_transductive")
 REJECTION = ("%kept", "%turned_away", "%kept_of_half", "%turned_away_of_half")
@@ -83,10 +84,13 @@ TABLES = {  # of docs/results.md, by how their heads begin: each row's first cel
         "By hand: that, then at 64 pixels for the rest of our run's time": rival("trashnet-smaller-images")[:2],
         "By hand: that, then cut by `torch-pruning`, and ten more epochs": rival("trashnet-torch-pruning")[:2],
     },
+    "One run on": {
+        "CIFAR-10, a twentieth of the JPEG copy": recorded("photos-cifar10", *BESIDE_BASELINE),
+        "The Tiny ImageNet subset": recorded("photos-tiny-imagenet", *BESIDE_BASELINE),
+    },
     "Architecture": {
-        "Derived by ENAS": arm("enas", "random"),
-        "Picked by a uniform search": arm("uniform-search", "uniform-search"),
-        "Random": arm("random", "random"),
+        "Derived by ENAS": arm("enas"),
+        "Random, at the same cost": arm("random"),
     },
     "Preset": {
         "`enas/ptb-small`": recorded("enas-ptb", "ours", "our_run.parameters", "baseline", "baseline_run.parameters"),
@@ -142,7 +146,6 @@ SENTENCES = {  # wherever they stand in the README or the docs, with {} for each
     "Matching Networks train {}× and evaluate {}× as fast": across("matching", ("train", "eval"), "ratio"),
     "are {}× to {}× as fast as our own plain versions": across("enas", ("recurrent-search", "macro-search"), "ratio"),
     "random architectures by {} ± {}": recorded("enas-against-random", "verdict.0", "verdict.1"),
-    "the uniform search by {} ± {}": recorded("enas-against-uniform-search", "verdict.0", "verdict.1"),
     "retrained scores is {} over {}": recorded(
         "enas-against-random", "study.search/kendall_tau/enas", "study.search/kendall_tau_architectures"
     ),
