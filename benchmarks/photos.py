@@ -86,18 +86,22 @@ def _against_its_baseline(name: str, root: Path, *options: object) -> tuple[Path
 
 
 def trashnet_latency(data: Path, work: Path) -> list[Row]:
-    """The preset as it is, and then briefly with each budget. Latencies are of the files that ``export`` writes."""
-    rows = []
-    for budget in (None, *LATENCY_BUDGETS):
-        name = f"trashnet-latency-{budget}" if budget else "trashnet-latency"
-        brief = ["--trainer.max_epochs", 1, "--retrain.trainer.max_epochs", 1, "--retrain.keep_searched", "true"]
-        options = [*_preset(data, work), *(["--model.max_latency_ms", budget, *brief] if budget else [])]
-        folder, row = _against_its_baseline(name, work / name, *options)
-        main(["export", "--ckpt_path", str(folder), "--output", str(exported := work / f"{name}.onnx")])
-        shape = onnxruntime.InferenceSession(exported).get_inputs()[0].shape
-        image = np.random.default_rng(0).random((1, *shape[1:]), np.float32)
-        rows.append(row | {"max_latency_ms": budget, "export_latency_ms": time_model(exported.read_bytes(), image)})
+    """The preset as it is, and then briefly with each budget."""
+    folder, row = _against_its_baseline("trashnet-latency", work / "trashnet-latency", *_preset(data, work))
+    rows = [row | {"export_latency_ms": _export_latency(folder)}]
+    brief = ["--trainer.max_epochs", 1, "--retrain.trainer.max_epochs", 1, "--retrain.keep_searched", "true"]
+    for budget in LATENCY_BUDGETS:
+        name = f"trashnet-latency-{budget}"
+        folder, _ = command("run", work / name, *_preset(data, work), "--model.max_latency_ms", budget, *brief)
+        measure, latency = "milliseconds of the exported file, against max_latency_ms", _export_latency(folder)
+        rows.append({"name": name, "measure": measure, "ours": latency, "baseline": budget, "ratio": latency / budget})
     return rows
+
+
+def _export_latency(folder: Path) -> float:
+    main(["export", "--ckpt_path", str(folder), "--output", str(exported := folder.parent / "model.onnx")])
+    shape = onnxruntime.InferenceSession(exported).get_inputs()[0].shape
+    return time_model(exported.read_bytes(), np.random.default_rng(0).random((1, *shape[1:]), np.float32))
 
 
 def cifar10(data: Path, work: Path) -> list[Row]:
