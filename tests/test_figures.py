@@ -137,6 +137,12 @@ HEADLINES = {  # by record, the README's rows whose figures are not simply its `
     "matching-photos-trashnet-5shot": recorded("matching-photos-trashnet-5shot", "%ours", "%best_logistic"),
 }
 SENTENCES = {  # wherever they stand in the README or the docs, with {} for each figure
+    "one run took {} s": recorded("trashnet-latency", "seconds"),
+    "scored {} at {} ms, and the whole network, which it delivered, {} at {} ms": recorded(
+        "trashnet-latency", "%searched/accuracy", "searched/latency_ms", "%baseline/accuracy", "baseline/latency_ms"
+    ),
+    "the exported files took {}, {} and {} ms": across("trashnet-latency", (0.4, 0.65, 1.0), "ours"),
+    "takes {} s with two workers, and {} s": recorded("study-workers", "ours", "baseline"),
     "ties the best recipe by hand, at {} ms against {}": recorded("trashnet", "latency_ms")
     + recorded("trashnet-smaller-images", "baseline_latency_ms"),
     "our rule averages {}, and the best rival of each row {}": recorded("matching-photos", "%ours", "%baseline"),
