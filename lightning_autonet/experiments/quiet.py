@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from lightning.fabric.utilities.rank_zero import rank_zero_module
 
 # Advice that does not apply here, and deprecations between our dependencies.
 NOISE = (
@@ -26,7 +27,6 @@ NOISE = (
     ".*callbacks used to create the checkpoint need to be provided",
 )
 LEVELS = {"lightning.pytorch": logging.WARNING, "lightning.fabric": logging.WARNING, "torch.onnx": logging.ERROR}
-HINTS = "lightning.pytorch.utilities.rank_zero"  # the logger of Lightning's remarks, of which one is worth having
 SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")  # by which Lightning would reseed for every later Trainer
 
 
@@ -36,12 +36,14 @@ def _is_useful(record: logging.LogRecord) -> bool:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    levels = LEVELS | {HINTS: logging.INFO}
+    # Of Lightning's remarks, one is worth having. Their logger is that of whichever of its packages was imported last.
+    remarks = rank_zero_module.log
+    levels = LEVELS | {remarks.name: logging.INFO}
     before = {name: logging.getLogger(name).level for name in levels}
     seeds = {name: os.environ[name] for name in SEED_VARIABLES if name in os.environ}
     pythons, numpys = random.getstate(), np.random.get_state()  # Lightning's isolate_rng loses them after an exception
     try:
-        logging.getLogger(HINTS).addFilter(_is_useful)
+        remarks.addFilter(_is_useful)
         for name, level in levels.items():
             logging.getLogger(name).setLevel(level)
         with warnings.catch_warnings(), torch.random.fork_rng([]):
@@ -54,6 +56,6 @@ def quietly() -> Iterator[None]:
         for name in SEED_VARIABLES:
             os.environ.pop(name, None)
         os.environ.update(seeds)
-        logging.getLogger(HINTS).removeFilter(_is_useful)
+        remarks.removeFilter(_is_useful)
         for name, level in before.items():
             logging.getLogger(name).setLevel(level)

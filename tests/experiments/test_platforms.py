@@ -1,6 +1,7 @@
 """What differs where processes are spawned, where the locale is not UTF-8, and on a GPU."""
 
 import builtins
+import importlib
 import io
 import logging
 import multiprocessing
@@ -94,11 +95,11 @@ class TensorCores(Callback):
 
 
 def test_a_command_names_its_device_and_passes_on_lightnings_hint_about_tf32_alone(capsys, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "handlers", [caplog.handler])
+    importlib.import_module("pytorch_lightning")  # as learn2learn does, which takes over Lightning's logger
+    monkeypatch.setattr(logging.getLogger("pytorch_lightning"), "handlers", [caplog.handler])
     cli(f"fit {SMALL_RANDWIRE} {BRIEF} --trainer.accelerator cpu --trainer.callbacks {__name__}.TensorCores")
     printed = capsys.readouterr().out
     assert printed.startswith("device: cpu, 1 thread, precision 32-true\n")
     assert "device: cuda:1 (H100), precision" in printed
-    lightnings = [record for record in caplog.records if record.name.startswith("lightning.")]
-    remarks = {record.getMessage() for record in lightnings if record.levelno == logging.INFO}
+    remarks = {record.getMessage() for record in caplog.records if record.levelno == logging.INFO}
     assert ["Tensor Cores" in remark for remark in remarks] == [True], remarks
