@@ -28,7 +28,7 @@ from lightning_autonet.core.files import write_json
 
 Row = dict[str, Any]
 COMPARED_STEPS = 6  # enough for CUDA graphs to be replayed, and for an update of the controller
-TOLERANCE = 0.02  # rounding flips a few ReLUs and maxima; a wrong kernel is off by tenths
+TOLERANCE = 0.02  # rounding flips a few ReLUs and maxima
 WARM_STEPS, TIMED_STEPS = (8, 30) if ON_GPU else (1, 1)
 OPTIONS: dict[str, dict[str, Any]] = {
     "default": {},

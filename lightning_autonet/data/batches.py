@@ -159,12 +159,12 @@ class BatchedDataModule(LightningDataModule):
         is_running = trainer is not None and trainer.state.status == "running"
         return is_running and trainer.strategy.root_device.type in devices.ASYNCHRONOUS  # type: ignore[union-attr]
 
-    def training_loader(self, batches: Batches, workers: int = 0) -> DataLoader:
+    def training_loader(self, batches: Batches, workers: int = 0, pinned: bool = False) -> DataLoader:
         """``batches`` has the length of one pass over the data, and goes on into later passes beyond it."""
-        return _loader(batches, _Stream(len(batches), self), workers, self.feeds_cuda)
+        return _loader(batches, _Stream(len(batches), self), workers, pinned)
 
-    def evaluation_loader(self, batches: Batches, workers: int = 0) -> DataLoader:
-        return _loader(batches, _Shard(len(batches)), workers, self.feeds_cuda)
+    def evaluation_loader(self, batches: Batches, workers: int = 0, pinned: bool = False) -> DataLoader:
+        return _loader(batches, _Shard(len(batches)), workers, pinned)
 
 
 def unchanged(batch: Any) -> Any:

@@ -243,7 +243,7 @@ class EpisodicDataModule(ImageDataModuleBase):
         in_memory = isinstance(sampler, EpisodeSampler) and sampler.pool.in_memory
         is_raw = self.feeds_cuda and not in_memory
         make = partial(_training_batch, sampler, self.episodes_per_batch, self.augment, mean, is_raw)
-        return self.training_loader(Batches(make, count), workers_for(in_memory, self.num_workers))
+        return self.training_loader(Batches(make, count), workers_for(in_memory, self.num_workers), is_raw)
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
         return self._loader("val")

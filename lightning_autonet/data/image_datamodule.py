@@ -198,7 +198,9 @@ class ImageDataModule(ImageDataModuleBase):
         size = min(self.batch_size, len(images))
         is_raw = self.feeds_cuda and not images.in_memory
         make = partial(_training_batch, images, size, self.augment, mean, self.order_seed, is_raw)
-        return self.training_loader(Batches(make, len(images) // size), workers_for(images.in_memory, self.num_workers))
+        return self.training_loader(
+            Batches(make, len(images) // size), workers_for(images.in_memory, self.num_workers), is_raw
+        )
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
         return self._loader("val")
@@ -214,8 +216,9 @@ class ImageDataModule(ImageDataModuleBase):
         if not len(images):
             return []
         count = min(len(images), max(math.ceil(len(images) / self.batch_size), rank_and_world_size()[1]))
-        batches = Batches(partial(_evaluation_batch, images, count, self.feeds_cuda and not images.in_memory), count)
-        return self.evaluation_loader(batches, workers_for(images.in_memory, self.num_workers))
+        is_raw = self.feeds_cuda and not images.in_memory
+        batches = Batches(partial(_evaluation_batch, images, count, is_raw), count)
+        return self.evaluation_loader(batches, workers_for(images.in_memory, self.num_workers), is_raw)
 
 
 def _classes_of_model(listing: Listing, model: DataSpec) -> tuple[str, ...]:

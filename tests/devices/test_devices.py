@@ -153,6 +153,16 @@ def test_training_images_can_stay_on_the_device(job, device):
         torch.testing.assert_close(images.cpu(), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("job", ["randwire", "matching"])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_only_streamed_images_are_pinned_since_those_on_the_device_cannot_be(job, streamed, monkeypatch):
+    kind, more = type(small_job(job)[1]), {"n_way": 2} if job == "matching" else {}
+    data = kind("digits", max_memory_gb=0 if streamed else 1, num_workers=0, keep_on_device=True, **more)
+    monkeypatch.setattr(kind, "feeds_cuda", True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert data.train_dataloader().pin_memory == streamed
+
+
 def training_step(job, device):
     """A function that takes the module's own step, hooks and clipping included, on ``device``."""
     model, data = small_job(job)
