@@ -98,6 +98,10 @@ class Method:
     def stages(self, config: Config, folder: Path) -> list[Stage]:
         return [Stage(config)]
 
+    def image_sides(self, config: Config, model: Any) -> Sequence[int] | None:
+        """The sides at which a job's stages may want their images, or None if no stage reads the data again."""
+        return None
+
     def check(self, config: Config, model: Any, make: Factory) -> None:
         """Refuse now what would fail in a later stage. ``model`` is that of the first."""
 

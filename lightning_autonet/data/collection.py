@@ -1,8 +1,11 @@
 """A listing on its way to pixels: a look at some headers, one pass over every image, and then the tensors."""
 
 import math
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -17,8 +20,17 @@ from lightning_autonet.core.spec import DataSpec
 from lightning_autonet.core.split_record import FINGERPRINT
 from lightning_autonet.data.labelled_images import Pixels
 from lightning_autonet.data.pictures import DECODERS, Pictures, in_parts, stack
+from lightning_autonet.data.scans import Scan, Scans
 from lightning_autonet.data.sources import datasets
-from lightning_autonet.data.sources.decoding import Header, Picture, header_of, read_bytes, read_header, read_picture
+from lightning_autonet.data.sources.decoding import (
+    Header,
+    Picture,
+    header_of,
+    jpeg_reduction,
+    read_bytes,
+    read_header,
+    read_picture,
+)
 from lightning_autonet.data.sources.listing import Listing
 from lightning_autonet.data.sources.source import ImageSource
 from lightning_autonet.data.splits import copies
@@ -27,6 +39,7 @@ from lightning_autonet.data.transforms.preprocessor import LEAST_DECODED_SIDE, S
 
 SAMPLE = 32
 THREADED_PIXELS = 150 * 150  # smaller images spend their time in Python, where threads only hinder each other
+LARGE_PHOTO_PIXELS = 1_000_000
 PIXELS_AT_ONCE = 150_000_000  # in all decoders together, which bounds their memory
 TRAITS = np.dtype([("is_grey", "?"), ("is_raw", "?"), ("channels", "i4"), ("low", "f8"), ("high", "f8")])
 FRAMED = {"crop": "cropped", "pad": "padded", "squeeze": "squeezed"}
@@ -74,9 +87,10 @@ class ImageCollection:
 
         self._is_random = not isinstance(source.dataset, str) and datasets.is_random(source.dataset)
         is_float = bool(tensors or settings.value_range or settings.mean)
-        gigabytes = math.prod(self._pictures().shape) * (4 if is_float else 1) / 2**30
+        self._gigabytes = math.prod(self._pictures().shape) * (4 if is_float else 1) / 2**30
         is_fixed = not (self._is_random or source.resized_crop or source.eval_transform)
-        self.in_memory = is_fixed and gigabytes <= source.max_memory_gb
+        self.in_memory = is_fixed and self._gigabytes <= source.max_memory_gb
+        self._has_large_photos = median(math.prod(header.size) for header in headers) >= LARGE_PHOTO_PIXELS
         self._ways = _ways_to_decode(listing, headers, isinstance(source.dataset, str) or not self.in_memory)
         self._pixels: Tensor | None = None
         self._traits = np.zeros(len(listing), TRAITS)
@@ -99,18 +113,44 @@ class ImageCollection:
         place = "kept in memory" if self.in_memory else "streamed"
         return f"image size: {height} high, {width} wide, {framed}{depth}{bands}; {place}"
 
-    def scan(self) -> np.ndarray:
-        """Decode every image once, which also finds any that is damaged, and return their fingerprints."""
-        fingerprints = np.zeros(len(self.listing), FINGERPRINT)
-        for rows, (prints, traits, pixels) in in_parts(self._scan_part, len(self.listing), *self._ways):
-            fingerprints[rows.start : rows.stop], self._traits[rows.start : rows.stop] = prints, traits
-            if pixels is not None:
-                self._keep(rows, pixels)
-        return fingerprints
+    def scan(self, scans: Scans | None = None) -> np.ndarray:
+        """Decode every image once, which also finds any that is damaged, and return their fingerprints.
 
-    def _scan_part(self, rows: range) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        pictures, keeps = self._pictures(), self.in_memory and not self._learns_range
-        least_side = self.preprocessor.least_side if keeps else LEAST_DECODED_SIDE
+        Files that are among ``scans`` at the wanted size are not decoded at all.
+        """
+        keeps, files = self.in_memory and not self._learns_range, self.listing.keys
+        if scans is None or not keeps or self.listing.read is not None:
+            scan = self._scan([self.preprocessor] if keeps else [])
+        elif (found := scans.find(files, self.preprocessor)) is not None:
+            scan = found
+        else:
+            scan = self._scan(self._worth_making(scans.sides))
+            scans.keep(files, scan, self.source.max_memory_gb * 2**30)
+        self._traits = scan.traits
+        self._pixels = _as_tensor(scan.pixels[self.preprocessor]) if keeps else None
+        return scan.fingerprints.copy()
+
+    def _worth_making(self, sides: Sequence[int]) -> list[Preprocessor]:
+        """The preprocessor in use comes first. Large photos take far longer to decode than to resize, so they also
+        get one for each side that a later stage may want."""
+        settings = (replace(self.preprocessor.settings, image_size=within(self.own_size, side)) for side in sides)
+        wanted = list(dict.fromkeys([self.preprocessor, *(replace(self.preprocessor, settings=s) for s in settings)]))
+        gigabytes = self._gigabytes * sum(math.prod(own.size) for own in wanted) / math.prod(self.preprocessor.size)
+        return wanted if self._has_large_photos and gigabytes <= self.source.max_memory_gb else wanted[:1]
+
+    def _scan(self, preprocessors: list[Preprocessor]) -> Scan:
+        count = len(self.listing)
+        whole = Scan(np.zeros(count, FINGERPRINT), np.zeros(count, TRAITS), {})
+        for rows, part in in_parts(partial(self._scan_part, preprocessors), count, *self._ways):
+            whole.fingerprints[rows.start : rows.stop], whole.traits[rows.start : rows.stop] = part[:2]
+            for preprocessor, pixels in zip(preprocessors, part[2], strict=True):
+                whole.pixels[preprocessor] = _filled(whole.pixels.get(preprocessor), count, rows, pixels)
+        return whole
+
+    def _scan_part(self, preprocessors: list[Preprocessor], rows: range) -> tuple[np.ndarray, np.ndarray, list[Any]]:
+        """The fingerprints and traits of these rows, and their pixels from each preprocessor."""
+        name_of = self._pictures().name_of
+        least_side = preprocessors[0].least_side if preprocessors else LEAST_DECODED_SIDE
         digests, encodings, spectra, traits, pixels = [], [], [], [], []
         for row in rows:
             picture, content = self._read(row, least_side)
@@ -119,13 +159,18 @@ class ImageCollection:
                 encodings.append(copies.encoding_of(picture))
                 spectra.append(copies.spectrum_of(picture))
             traits.append(_traits(picture))
-            if keeps:
-                pixels.append(self.preprocessor(picture, pictures.name_of(row)))
+            # A JPEG is decoded at a scale that depends on the size wanted, and the pixels must be those of `classify`.
+            decoded = {jpeg_reduction(picture, least_side): picture}
+            for own in preprocessors:
+                if (reduction := jpeg_reduction(picture, own.least_side)) not in decoded:
+                    decoded[reduction] = self._read(row, own.least_side)[0]
+                pixels.append(own(decoded[reduction], name_of(row)))
         fingerprints = np.zeros(len(rows), FINGERPRINT)
         fingerprints["digest"] = np.array(digests, np.uint64)
         if spectra:
             fingerprints["encoding"], fingerprints["sketch"] = encodings, copies.sketches_of(spectra)
-        return fingerprints, np.array(traits, TRAITS), stack(pixels) if keeps else None
+        count = len(preprocessors)
+        return fingerprints, np.array(traits, TRAITS), [stack(pixels[place::count]) for place in range(count)]
 
     def _read(self, row: int, least_side: int | None) -> tuple[Picture, bytes]:
         """An image, the same each time, and the bytes by which it is known."""
@@ -136,15 +181,6 @@ class ImageCollection:
         with seeded("fingerprint") if self._is_random else nullcontext():
             picture = self.listing.read(key)
         return picture, np.asarray(picture).tobytes()
-
-    def _keep(self, rows: range, pixels: np.ndarray) -> None:
-        if self._pixels is None:
-            shape = (len(self.listing), *pixels.shape[1:])
-            self._pixels = torch.from_numpy(np.empty(shape, pixels.dtype)).permute(0, 3, 1, 2)
-        if self._pixels.numpy().dtype != pixels.dtype:
-            raise InputError("The dataset mixes images of bytes and of floats. Return one kind.")
-        # torch's copy would leave its threads spinning on the decoders' cores.
-        self._pixels.permute(0, 2, 3, 1).numpy()[rows.start : rows.stop] = pixels
 
     def pixels(self, training_rows: Tensor) -> tuple[Pixels, Pixels]:
         """Every image as it is evaluated, and as it is trained on. Scales are learnt from ``training_rows`` alone."""
@@ -163,8 +199,10 @@ class ImageCollection:
             with seeded("probe"):
                 pictures.pixels(np.unique(kinds, axis=0, return_index=True)[1].tolist())
         if self.in_memory and self._pixels is None:
+            pixels = None
             for rows, part in in_parts(pictures.pixels, len(self.listing), *self._ways):
-                self._keep(rows, part)
+                pixels = _filled(pixels, len(self.listing), rows, part)
+            self._pixels = None if pixels is None else _as_tensor(pixels)
 
         evaluated: Pixels = pictures if self._pixels is None else self._pixels
         if self.source.train_transform is None:
@@ -189,6 +227,22 @@ def unknown_preprocessing() -> InputError:
         "one. State it, as preprocessing=Preprocessing(mean=..., std=...) when you make or load the model or as "
         "--preprocessing to classify and export; or pass your transform as eval_transform, or to classify()."
     )
+
+
+def _filled(whole: np.ndarray | None, count: int, rows: range, part: np.ndarray) -> np.ndarray:
+    """``whole``, or a new array for ``count`` images, with ``part`` in these rows.
+
+    NumPy does the copy, since torch's would leave its threads spinning on the decoders' cores.
+    """
+    whole = np.empty((count, *part.shape[1:]), part.dtype) if whole is None else whole
+    if whole.dtype != part.dtype:
+        raise InputError("The dataset mixes images of bytes and of floats. Return one kind.")
+    whole[rows.start : rows.stop] = part
+    return whole
+
+
+def _as_tensor(pixels: np.ndarray) -> Tensor:
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2)
 
 
 def _ways_to_decode(listing: Listing, headers: list[Header], may_fork: bool) -> tuple[bool, bool, int]:

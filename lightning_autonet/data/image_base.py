@@ -18,6 +18,7 @@ from lightning_autonet.data.batches import SPLITS, BatchedDataModule
 from lightning_autonet.data.collection import ImageCollection
 from lightning_autonet.data.labelled_images import LabelledImages
 from lightning_autonet.data.pictures import Pictures
+from lightning_autonet.data.scans import Scans
 from lightning_autonet.data.sources.decoding import read_bytes
 from lightning_autonet.data.sources.listing import Listing
 from lightning_autonet.data.sources.source import ImageSource
@@ -55,6 +56,7 @@ class ImageDataModuleBase(BatchedDataModule):
         self.rows: Rows = {}
         self.evaluated: str | None = None  # the one split that matters, if the data was read to score a model
         self.notes: list[str] = []  # what was left out, and why
+        self.scans: Scans | None = None  # set by a job whose stages would otherwise decode the images again
         self._sizes: tuple[tuple[int, int], ...] = ()  # that the images would have, and that the network needed
         self._side_of_model: int | None = None  # if a trained model set the size, and so hid the images' own
         self._said: set[str] = set()
@@ -165,7 +167,7 @@ class ImageDataModuleBase(BatchedDataModule):
             plan = self._describe_split(None)
         self._say(self._describe_classes(), *filter(None, [plan]), collection.describe(), *_left_out(listing.notes))
 
-        fingerprints = collection.scan()
+        fingerprints = collection.scan(self.scans)
         known = Identities.all_new(len(listing)) if format_1 else Identities.of(fingerprints, record, listing.published)
         self.rows, notes = self.divide(everything, known, record, new_to)
         self.notes = [*listing.notes, *notes]

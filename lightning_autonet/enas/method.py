@@ -195,6 +195,13 @@ class ENASMethod(Method):
     def winner(self, config: Config, entries: dict[str, Results], monitor: tuple[str, str]) -> str:
         return SEARCHED if config["retrain"]["keep_searched"] else super().winner(config, entries, monitor)
 
+    def image_sides(self, config: Config, model: ENASSearch | ENASRetrain) -> Sequence[int] | None:
+        if config["retrain"]["architecture"]:
+            return None
+        if isinstance(model.space, PretrainedSpace):
+            return model.space.sides()
+        return () if config["retrain"]["data"] else None
+
     def check(self, config: Config, model: ENASSearch | ENASRetrain, make: Factory) -> None:
         if isinstance(model.space, PretrainedSpace) and not (model.expects_weights or model.trained):
             model.space.initialized(DataSpec(0), None)  # which downloads the weights, or says how to supply them

@@ -20,6 +20,8 @@ from lightning_autonet.core.method import Config, Method
 from lightning_autonet.core.module import AutonetModule
 from lightning_autonet.core.seeding import fresh_seed, seeded
 from lightning_autonet.data.batches import BatchedDataModule
+from lightning_autonet.data.image_base import ImageDataModuleBase
+from lightning_autonet.data.scans import Scans
 from lightning_autonet.experiments.options import Parser
 from lightning_autonet.experiments.recording import EpochLines, wants_lines
 from lightning_autonet.experiments.slurm import without_foreign_checkpoints
@@ -31,6 +33,7 @@ class ObjectFactory:
 
     def __init__(self) -> None:
         self._data: dict[str, LightningDataModule] = {}
+        self.scans: Scans | None = None  # with which different image DataModules, too, decode their files once
 
     def __call__(self, config: Config, section: str, checkpoint: str | Path | None = None) -> Any:
         if section == "model":
@@ -59,6 +62,8 @@ class ObjectFactory:
         data = self._data[key]
         if isinstance(data, BatchedDataModule):
             data.order_seed = fresh_seed()
+        if isinstance(data, ImageDataModuleBase):
+            data.scans = self.scans
         return data
 
     def trainer(self, config: Config, callbacks: Sequence[Callback] = (), loggers: Sequence[Logger] = ()) -> Trainer:

@@ -21,6 +21,7 @@ from lightning_autonet.core.sizing import data_request
 from lightning_autonet.core.split_record import SplitRecord
 from lightning_autonet.data.batches import BatchedDataModule
 from lightning_autonet.data.image_base import ImageDataModuleBase
+from lightning_autonet.data.scans import Scans
 from lightning_autonet.experiments import resuming
 from lightning_autonet.experiments.factory import ObjectFactory, class_of
 from lightning_autonet.experiments.folder import RunFolder
@@ -89,6 +90,8 @@ class Execution:
 
         self.job.seed()
         self.model = self.make.model(self.stage.config, self.checkpoint)
+        if self.make.scans is None and (sides := job.method.image_sides(self.job.config, self.model)) is not None:
+            self.make.scans = Scans(sides)
         self.data = self.make.data(self.stage.config)
         with torch.random.fork_rng([]):
             say(describe_device(self.make.trainer(self.stage.config)))

@@ -13,6 +13,7 @@ import pillow_heif
 import tifffile
 import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor
 
 from lightning_autonet.core.errors import InputError
@@ -107,6 +108,15 @@ def read_picture(
             if image.format != "JPEG" or "exif" in image.info or "xmp" in image.info:  # looking is slow
                 ImageOps.exif_transpose(image, in_place=True)
             return image if force_8_bit else as_picture(image, name or file)
+
+
+def jpeg_reduction(picture: Picture, least_side: int | None) -> int:
+    """The factor by which ``read_picture`` shrinks this picture's file for ``least_side``; 1 unless it is a JPEG."""
+    if not (least_side and isinstance(picture, JpegImageFile) and "stored_size" in picture.info):
+        return 1
+    return next(
+        factor for factor in (8, 4, 2, 1) if factor == 1 or min(picture.info["stored_size"]) >= factor * least_side
+    )
 
 
 def _on_white(values: np.ndarray, name: object) -> np.ndarray:
