@@ -56,7 +56,7 @@ def classify(
         images: A folder, which is searched at any depth; one file; or several files.
         support: Examples of the classes: a folder with one folder or one file per class, or each class's files by
             name. Without it, a RandWire or ENAS model chooses among the classes that it was trained on.
-        batch_size: Images in memory at once.
+        batch_size: Images that are labelled together. The next batch is decoded meanwhile.
         transform: The evaluation transform that the model was trained with, if it was your own. It gets a PIL image,
             and takes the place of any stated mean and std.
         attention: "fitted" or "paper", in place of the model's own rule.

@@ -1,9 +1,9 @@
 """From image files to one vector each, a batch at a time."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
-from functools import partial
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -109,17 +109,42 @@ class Encoder(nn.Module):
         return Embeddings([path for paths, _ in batches for path in paths], torch.cat([rows for _, rows in batches]))
 
     def batches(self, files: Iterable[str], problems: list[str]) -> Iterator[Embeddings]:
-        """What is wrong with any file that cannot be read is added to ``problems``."""
-        files = iter(files)
-        with ThreadPoolExecutor(1 if self.reader.preprocessor.transform else DECODERS) as threads:
-            while batch := list(islice(files, self.batch_size)):
-                distinct = list(dict.fromkeys(batch))
-                rows = (self._cached if self.cache else self._computed)(distinct, threads, problems)
-                if paths := [file for file in batch if file in rows]:
-                    yield Embeddings(paths, torch.stack([rows[file] for file in paths]))
+        """Each batch's outputs. What is wrong with any file that cannot be read is added to ``problems``.
 
-    def _computed(self, files: list[str], threads: Executor, problems: list[str]) -> dict[str, Tensor]:
-        pixels = _for_each(self.reader, files, threads, problems)
+        The next batch is decoded while the network computes, unless ``files`` is a stream, which may have to wait for
+        its next file.
+        """
+        ahead, files, waiting = int(isinstance(files, Sequence)), iter(files), deque[_Decoding]()
+        with ThreadPoolExecutor(1 if self.reader.preprocessor.transform else DECODERS) as threads:
+            while (batch := list(islice(files, self.batch_size))) or waiting:
+                if batch:
+                    waiting.append(self._start_decoding(batch, threads))
+                if not batch or len(waiting) > ahead:
+                    rows = self._finish(first := waiting.popleft(), threads, problems)
+                    if paths := [file for file in first.files if file in rows]:
+                        yield Embeddings(paths, torch.stack([rows[file] for file in paths]))
+
+    def _start_decoding(self, files: list[str], threads: Executor) -> "_Decoding":
+        distinct, problems = list(dict.fromkeys(files)), list[str]()
+        keys, cached = {}, {}
+        if self.cache is not None:
+            keys = _collected(_started(file_key, distinct, threads), problems)
+            found = self.cache.find(list(keys.values()))
+            cached = {file: found[key] for file, key in keys.items() if key in found}
+            distinct = [file for file in keys if file not in cached]
+        return _Decoding(files, _started(self.reader, distinct, threads), keys, cached, problems)
+
+    def _finish(self, batch: "_Decoding", threads: Executor, problems: list[str]) -> dict[str, Tensor]:
+        problems += batch.problems
+        computed = self._computed(_collected(batch.pixels, problems), problems)
+        if self.cache is not None:
+            # A file may have changed between the making of its key and its decoding.
+            keys_now = _collected(_started(file_key, list(computed), threads), [])
+            if fresh := {key: computed[file] for file, key in keys_now.items() if key == batch.keys[file]}:
+                self.cache.store(fresh)
+        return batch.cached | computed
+
+    def _computed(self, pixels: dict[str, Any], problems: list[str]) -> dict[str, Tensor]:
         if not pixels:
             return {}
         rows = self.of_pixels(as_batch(list(pixels.values()), self.device))
@@ -127,15 +152,15 @@ class Encoder(nn.Module):
         problems += [f"The model gives NaN for {file}. Check its values." for file, _, is_ok in results if not is_ok]
         return {file: row for file, row, is_ok in results if is_ok}
 
-    def _cached(self, files: list[str], threads: Executor, problems: list[str]) -> dict[str, Tensor]:
-        assert self.cache is not None
-        keys = _for_each(file_key, files, threads, problems)
-        found = self.cache.find(list(keys.values()))
-        computed = self._computed([file for file, key in keys.items() if key not in found], threads, problems)
-        keys_now = _for_each(file_key, list(computed), threads, [])  # a file may have changed before it was decoded
-        if fresh := {key: computed[file] for file, key in keys_now.items() if key == keys[file]}:
-            self.cache.store(fresh)
-        return {file: found[key] for file, key in keys.items() if key in found} | computed
+
+class _Decoding(NamedTuple):
+    """A batch of files that the decoders are working on."""
+
+    files: list[str]
+    pixels: dict[str, Future]  # of the files that the cache lacks
+    keys: dict[str, Any]  # in the cache
+    cached: dict[str, Tensor]
+    problems: list[str]
 
 
 def naming(summary: str, problems: list[str]) -> InputError:
@@ -143,8 +168,12 @@ def naming(summary: str, problems: list[str]) -> InputError:
     return InputError("\n".join([summary, *problems[:PROBLEMS_NAMED], *more]))
 
 
-def _for_each(read: Callable[[str], Any], files: list[str], threads: Executor, problems: list[str]) -> dict[str, Any]:
-    results = dict(zip(files, threads.map(partial(_result_or_problem, read), files), strict=True))
+def _started(read: Callable[[str], Any], files: list[str], threads: Executor) -> dict[str, Future]:
+    return {file: threads.submit(_result_or_problem, read, file) for file in files}
+
+
+def _collected(started: dict[str, Future], problems: list[str]) -> dict[str, Any]:
+    results = {file: future.result() for file, future in started.items()}
     problems += [result for result in results.values() if isinstance(result, str)]
     return {file: result for file, result in results.items() if not isinstance(result, str)}
 

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -70,20 +70,21 @@ def note(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
-def image_files(images: Images) -> Iterator[str]:
-    """A folder is listed now; any other collection is read as it is needed."""
+def image_files(images: Images) -> Iterable[str]:
+    """A folder or a sequence gives a list. Any other iterable stays a stream, and is read as it is needed."""
     if not isinstance(images, str | Path):
-        return map(os.path.expanduser, images)
+        files = map(os.path.expanduser, images)
+        return list(files) if isinstance(images, Sequence) else files
     path = Path(images).expanduser()
     if path.is_file():
-        return iter([str(path)])
+        return [str(path)]
     tree = read_tree(path) if path.is_dir() else None
     left_out = tree.note_other_files() if tree else []
     if tree is None or not tree.all_files:
         raise InputError(f"There are no images at {path}.{''.join(f' It has {n}.' for n in left_out)} Check the path.")
     for files in left_out:
         note(f"left out: {files}")
-    return iter(tree.all_files)
+    return list(tree.all_files)
 
 
 def support_examples(support: Support, quiet: bool = False) -> list[tuple[str, str]]:

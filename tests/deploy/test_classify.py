@@ -1,6 +1,8 @@
 import csv
 import io
+import itertools
 import shutil
+import threading
 from itertools import islice, repeat
 from pathlib import Path
 
@@ -77,6 +79,21 @@ def test_a_bound_support_set_gives_the_modules_own_probabilities(photos):
     torch.testing.assert_close(
         classifier(queries), classifier.support.matcher(support, classifier.head.labels[0], queries).exp()
     )
+
+
+def test_a_list_is_decoded_a_batch_ahead_and_gets_the_labels_of_a_stream(checkpoint, photos):
+    model, files = autonet.load(checkpoint("randwire")), sorted(photos.rglob("*.png"))[:7]
+    calls, second_batch_began = itertools.count(1), threading.Event()
+
+    def transform(image):
+        if next(calls) == 4:
+            second_batch_began.set()
+        return image
+
+    predictions = autonet.classify(model, files, batch_size=3, transform=transform)
+    first = next(predictions)
+    assert second_batch_began.wait(30)
+    assert [first, *predictions] == list(autonet.classify(model, iter(files), batch_size=3, transform=transform))
 
 
 def test_queries_stream(checkpoint, photos):
