@@ -1,8 +1,9 @@
-"""The controller against random search on NAS-Bench-Macro (Su et al. 2021), with the table's accuracy as reward."""
+"""The controller against random search and evolution on NAS-Bench-Macro (Su et al. 2021), rewarded from its table."""
 
 import json
 import lzma
 import random
+from collections import deque
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -16,6 +17,7 @@ from lightning_autonet.enas.decisions import Choice
 
 QUERIES = 400
 SEEDS = range(30)  # the defaults were tuned on seeds from 1000 up
+POPULATION, TOURNAMENT = 50, 10  # the best of a grid, on those same seeds
 STEPS = [Choice(f"layer{layer}", ("0", "1", "2")) for layer in range(8)]
 
 
@@ -40,16 +42,34 @@ def controller_best(table: dict[str, float], settings: ControllerSettings, seed:
     return max(seen[:QUERIES])
 
 
+def evolution_best(table: dict[str, float], seed: int, size: int = POPULATION, tournament: int = TOURNAMENT) -> float:
+    """Regularised evolution (Real et al. 2019): the best of a few members has a child, and the oldest member dies."""
+    rng = random.Random(seed)
+    population = deque(rng.sample(list(table), size), maxlen=size)
+    best = max(map(table.__getitem__, population))
+    for _ in range(QUERIES - size):
+        parent, layer = max(rng.sample(population, tournament), key=table.__getitem__), rng.randrange(len(STEPS))
+        operation = rng.choice([other for other in STEPS[layer].options if other != parent[layer]])
+        population.append(parent[:layer] + operation + parent[layer + 1 :])
+        best = max(best, table[population[-1]])
+    return best
+
+
 def run(data: Path, work: Path) -> list[dict[str, Any]]:
     table = read_table(data)
     best = max(table.values())
     chance = [best - max(random.Random(seed).sample(list(table.values()), QUERIES)) for seed in SEEDS]
+    found = {
+        name: [controller_best(table, settings, seed) for seed in SEEDS]
+        for name, settings in (
+            ("controller", ControllerSettings()),
+            ("controller-no-bias", ControllerSettings(bias_lr=0)),
+        )
+    }
+    found["regularised-evolution"] = [evolution_best(table, seed) for seed in SEEDS]
     rows = []
-    for name, settings in {
-        "controller": ControllerSettings(),
-        "controller-no-bias": ControllerSettings(bias_lr=0),
-    }.items():
-        ours = [best - controller_best(table, settings, seed) for seed in SEEDS]
+    for name, accuracies in found.items():
+        ours = [best - accuracy for accuracy in accuracies]
         rows.append(
             {
                 "name": name,

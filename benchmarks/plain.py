@@ -31,6 +31,12 @@ def pool(name: str, x: Tensor, stride: int = 1) -> Tensor:
     return F.max_pool2d(x, 3, stride, 1) if name == "max_pool" else F.avg_pool2d(x, 3, stride, 1, False, False)
 
 
+def _weighted_sum(inputs: list[Tensor], weights: Tensor) -> Tensor:
+    """Stacking the inputs would copy them, and lose their memory layout."""
+    terms = [x * weight for x, weight in zip(inputs, weights, strict=True)]
+    return sum(terms[1:], terms[0])
+
+
 def randwire_stage(
     stage: Any, x: Tensor, operation: str, without_node: int | None = None, without_edge: tuple[int, int] | None = None
 ) -> Tensor:
@@ -39,14 +45,14 @@ def randwire_stage(
     for number, node in enumerate(stage.nodes):
         sources = sorted(graph.pred[number])
         inputs = [outputs[u] * 0 if u == without_node or (u, number) == without_edge else outputs[u] for u in sources]
-        total = torch.stack(inputs, -1) @ node.edge_logits.sigmoid() if len(inputs) > 1 else [*inputs, x][0]
+        total = _weighted_sum(inputs, node.edge_logits.sigmoid()) if len(inputs) > 1 else [*inputs, x][0]
         y, stride = total.relu(), 1 if sources else 2
         if operation.endswith("pool"):
             outputs.append(conv_bn(node.transform[1], pool(operation, y, stride)))
         else:
             outputs.append((conv_bn if operation == "conv" else separable)(node.transform, y, stride))
     sinks = [outputs[node] for node in graph if not graph.succ[node] and node != without_node]
-    return torch.stack(sinks).mean(0) if sinks else torch.zeros_like(outputs[-1])
+    return sum(sinks[1:], sinks[0]) / len(sinks) if sinks else torch.zeros_like(outputs[-1])
 
 
 def randwire(network: Any, images: Tensor, operation: str = "separable", damaged: int = -1, **removal: Any) -> Tensor:
@@ -69,7 +75,9 @@ def macro(network: Any, images: Tensor, choices: dict[str, Any]) -> Tensor:
             x = x + outputs[skip]
         outputs.append(batch_norm(layer.merge, x) if index else x)
         if f"{index}_0" in network.reductions:
-            outputs = [_reduce(network.reductions[f"{index}_{j}"], x) for j, x in enumerate(outputs)]
+            later = range(index + 1, len(network.layers))
+            for j in {index + 1}.union(*(choices[f"layer{i}.skips"] for i in later)) & set(range(len(outputs))):
+                outputs[j] = _reduce(network.reductions[f"{index}_{j}"], outputs[j])  # only those that are still read
     return network.classifier(network.dropout(outputs[-1].mean((2, 3))))
 
 

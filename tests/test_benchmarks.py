@@ -19,7 +19,8 @@ from tests.helpers import BRIEF, BRIEF_ENAS, cli, write_classes, write_treebank
 pytestmark = pytest.mark.usefixtures("quick_reports")
 
 SIDES = {f"{name}, ours": ours for name, (_, ours, _) in speed.ROWS.items()}
-SIDES |= {f"{name}, plain": theirs for name, (peer, _, theirs) in speed.ROWS.items() if peer == "our plain oracle"}
+SIDES |= {f"{name}, plain": theirs for name, (peer, _, theirs) in speed.ROWS.items() if peer == speed.ORACLE}
+SIDES |= {f"{name}, channels-last": side for name, side in speed.CHANNELS_LAST.items()}
 
 
 def rows_of(line):
@@ -42,8 +43,8 @@ def test_the_controller_finds_the_best_network_of_an_easy_table(monkeypatch):
     table = {"".join(layers): {"mean_acc": 80 + layers.count("2")} for layers in itertools.product("012", repeat=8)}
     Path("nas-bench-macro_cifar10.json.xz").write_bytes(lzma.compress(json.dumps(table).encode()))
     monkeypatch.setattr(controller, "SEEDS", range(2))
-    row = rows_of("controller")["controller"]
-    assert row["ours"] == 0 < row["baseline"]
+    rows = rows_of("controller")
+    assert rows["controller"]["ours"] == rows["regularised-evolution"]["ours"] == 0 < rows["controller"]["baseline"]
 
 
 def test_a_resnet_of_equal_cost_is_trained_beside_randwire(monkeypatch):

@@ -166,10 +166,18 @@ def macro(large: bool) -> Work:
     return _ours_on_images(_macro_space(large), large)
 
 
-def plain_macro(large: bool) -> Work:
+def plain_macro(large: bool, layout: torch.memory_format = torch.contiguous_format) -> Work:
     space = _macro_space(large)
-    network = _image_search(space, large)[0].network.to(DEVICE)
-    return Work(_plain_search(space, network, lambda x, choices: plain.macro(network, x, choices), _loaders(large)))
+    network = _image_search(space, large)[0].network.to(DEVICE, memory_format=layout)  # type: ignore[call-overload]
+
+    def child(images: Tensor, choices: Any) -> Tensor:
+        return plain.macro(network, images.to(memory_format=layout), choices)  # type: ignore[call-overload]
+
+    return Work(_plain_search(space, network, child, _loaders(large)))
+
+
+def plain_macro_channels_last(large: bool) -> Work:
+    return plain_macro(large, torch.channels_last)
 
 
 def _text_job(large: bool) -> tuple[autonet.ENASSearch, int, int, int]:

@@ -39,34 +39,42 @@ def infer(large: bool) -> Work:
     return Work(lambda: trainer().predict(model, data), macs, what)
 
 
-def _plain(large: bool) -> tuple[Any, DataLoader, int]:
+def _plain(large: bool, layout: torch.memory_format) -> tuple[Any, DataLoader, int]:
     model, images, _ = _job(large)
     macs = len(images) * model.cost()["macs"]
-    network = model.network.to(DEVICE)
+    network = model.network.to(DEVICE, memory_format=layout)  # type: ignore[call-overload]
     return network, DataLoader(images, BATCH, shuffle=True), macs
 
 
-def plain_train(large: bool) -> Work:
-    network, loader, macs = _plain(large)
+def plain_train(large: bool, layout: torch.memory_format = torch.contiguous_format) -> Work:
+    network, loader, macs = _plain(large, layout)
     optimizer = torch.optim.SGD(network.parameters(), 3e-3, momentum=0.9, weight_decay=0.05)
 
     def run() -> None:
         for images, labels in passes(loader):
-            F.cross_entropy(
-                plain.randwire(network, images.to(DEVICE)), labels.to(DEVICE), label_smoothing=0.1
-            ).backward()
+            logits = plain.randwire(network, images.to(DEVICE, memory_format=layout))
+            F.cross_entropy(logits, labels.to(DEVICE), label_smoothing=0.1).backward()
             optimizer.step()
             optimizer.zero_grad()
 
     return Work(run, 3 * macs)
 
 
-def plain_infer(large: bool) -> Work:
-    network, loader, macs = _plain(large)
+def plain_infer(large: bool, layout: torch.memory_format = torch.contiguous_format) -> Work:
+    network, loader, macs = _plain(large, layout)
     network.eval()
 
     @torch.inference_mode()
     def run() -> object:
-        return [plain.randwire(network, images.to(DEVICE)).softmax(1).cpu() for images, _ in passes(loader)]
+        batches = (images.to(DEVICE, memory_format=layout) for images, _ in passes(loader))
+        return [plain.randwire(network, images).softmax(1).cpu() for images in batches]
 
     return Work(run, macs)
+
+
+def plain_train_channels_last(large: bool) -> Work:
+    return plain_train(large, torch.channels_last)
+
+
+def plain_infer_channels_last(large: bool) -> Work:
+    return plain_infer(large, torch.channels_last)

@@ -9,12 +9,13 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch.optim.lr_scheduler import LambdaLR
 
 from lightning_autonet.core.errors import InputError, require_at_least, require_between
+from lightning_autonet.core.muon import Muon
 from lightning_autonet.core.progress import planned_steps, time_share
 
 if TYPE_CHECKING:
     from lightning_autonet.core.module import AutonetModule
 
-OptimizerName = Literal["adamw", "sgd", "momentum", "nesterov"]
+OptimizerName = Literal["adamw", "muon", "sgd", "momentum", "nesterov"]
 ScheduleName = Literal["cosine", "restarts", "constant"]
 FIRST_RESTART_EPOCHS = 10
 STEPS_OF_A_TIMED_RUN = 1000  # what its time is divided into, where no other limit is set
@@ -37,7 +38,10 @@ class OptimizerConfig:
         require_at_least(0, lr=self.lr, weight_decay=self.weight_decay, min_lr=self.min_lr)
         require_between(0, 0.9, lr_warmup=self.lr_warmup)
 
-    def build(self, parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
+    def build(self, network: torch.nn.Module) -> torch.optim.Optimizer:
+        parameters = network.parameters()
+        if self.optimizer == "muon":
+            return Muon(network, self.lr, self.weight_decay)
         if self.optimizer == "adamw":
             return torch.optim.AdamW(parameters, self.lr, weight_decay=self.weight_decay, foreach=True)
         momentum, nesterov = 0 if self.optimizer == "sgd" else 0.9, self.optimizer == "nesterov"
@@ -47,12 +51,12 @@ class OptimizerConfig:
 
     def configure(self, module: "AutonetModule") -> OptimizerLRScheduler:
         """The optimizer of the module's network, and a scheduler to step after every batch."""
-        parameters, trainer = list(module.network.parameters()), module.trainer
-        if not any(parameter.requires_grad for parameter in parameters):
+        trainer = module.trainer
+        if not any(parameter.requires_grad for parameter in module.network.parameters()):
             raise InputError("Every weight is frozen, so there is nothing to train. Unfreeze some, or only test.")
         tuned = module.hparams.get("lr")  # where Lightning's Tuner leaves its choice; None leaves it to the module
         config = self if tuned is None else replace(self, lr=tuned)
-        optimizer = config.build(parameters)
+        optimizer = config.build(module.network)
         total, per_epoch = planned_steps(trainer), trainer.num_training_batches / trainer.accumulate_grad_batches
         module.progress.time_share = None if time_share(trainer) is None else 0.0
         # torch's cosine schedules keep their length in their state, so they can follow neither the clock nor a run

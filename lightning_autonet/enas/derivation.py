@@ -140,7 +140,7 @@ def race(search: "ENASSearch", choices: Choices, training: Any, validation: Batc
     task.prepare(search.spec, search.device)
     lr = RACE_LR_SHARE * search.hparams.get("lr", search.optimizer_config.lr)
     config = replace(search.optimizer_config, lr=lr, schedule="cosine", lr_warmup=RACE_WARMUP, min_lr=0.0)
-    child, optimizer = partial(network, choices=choices), config.build(list(network.parameters()))
+    child, optimizer = partial(network, choices=choices), config.build(network)
     with seeded(search.run_seed, "race", device=search.device), torch.enable_grad():
         for step, batch in enumerate(_first_batches(training, steps)):
             optimizer.param_groups[0]["lr"] = lr * config.factor(step, steps, steps)

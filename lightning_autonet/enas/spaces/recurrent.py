@@ -168,6 +168,11 @@ def mean_square(x: Tensor) -> Tensor:
     return x.square().sum() / max(1, x.numel())  # a window of one token has no change
 
 
+@torch.fx.wrap
+def rows_of(embedding: Tensor, words: Tensor | None) -> Tensor:
+    return embedding if words is None else F.embedding(words, embedding)
+
+
 class LanguageModel(nn.Module):
     """Tied embeddings and dropout around a cell."""
 
@@ -178,15 +183,18 @@ class LanguageModel(nn.Module):
         self.cell = cell
 
     def forward(
-        self, tokens: Tensor, state: Tensor | None = None, choices: Choices | None = None
+        self, tokens: Tensor, state: Tensor | None = None, choices: Choices | None = None, words: Tensor | None = None
     ) -> tuple[Tensor, ...]:
-        """Tokens [batch, time] to logits [batch, time, vocabulary] and the state; in training, also any penalty."""
+        """Tokens [batch, time] to logits [batch, time, vocabulary] and the state; in training, also any penalty.
+
+        Given ``words``, the logits are of those words alone.
+        """
         space = self.space
         inputs = F.embedding(tokens, self.embedding)
         if self.training and space.word_dropout:
             inputs = inputs * F.dropout(torch.ones_like(self.embedding[:, :1]), space.word_dropout)[tokens]
         outputs, last_state = self.cell(self._drop(inputs, space.input_dropout), state, choices=choices)
-        logits = F.linear(self._drop(outputs, space.output_dropout), self.embedding)
+        logits = F.linear(self._drop(outputs, space.output_dropout), rows_of(self.embedding, words))
         if not self.training or not (space.activation_penalty or space.slowness_penalty):
             return logits, last_state
         change = mean_square(outputs.diff(dim=1))
