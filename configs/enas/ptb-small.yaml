@@ -1,13 +1,23 @@
-# A small recurrent cell on Penn Treebank, searched and retrained in half an hour on a CPU.
+# A small recurrent cell on Penn Treebank, searched and retrained in a few minutes on a CPU.
 model:
   class_path: lightning_autonet.ENASSearch
   init_args:
     space:
       class_path: lightning_autonet.RecurrentSpace
       init_args:
-        {nodes: 7, hidden_size: 64, word_dropout: 0.0, input_dropout: 0.1, state_dropout: 0.05, output_dropout: 0.1}
-    controller_every: 50
-    controller_updates: 2
+        nodes: 7
+        hidden_size: 64
+        word_dropout: 0.0
+        input_dropout: 0.1
+        state_dropout: 0.05
+        output_dropout: 0.1
+        output_bias: true
+        sampled_words: 800
+    controller_every: 25
+    controller_updates: 1
+    candidates: 16
+    finalists: 3
+    race: 0.05
     lr: 0.008
     max_grad_norm: 0.5
 data:
@@ -15,6 +25,7 @@ data:
   init_args: {dataset: ptb, batch_size: 32, window: 20}
 trainer:
   max_epochs: 1
+  limit_train_batches: 0.5
 retrain:
   model:
     build_with: {hidden_size: 160, output_dropout: 0.15}
@@ -24,3 +35,4 @@ retrain:
     max_grad_norm: 0.5
   trainer:
     max_epochs: 2
+    check_val_every_n_epoch: 2

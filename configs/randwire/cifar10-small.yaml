@@ -1,11 +1,13 @@
-# A small RandWire on CIFAR-10, in a quarter of an hour on a CPU.
+# A small RandWire on CIFAR-10, in a few minutes on a CPU.
 model:
   class_path: lightning_autonet.RandWire
-  init_args: {channels: 32, nodes: 8, lr: 0.008}
+  init_args: {channels: 24, nodes: 4, operation: conv, head_relu: true, optimizer: muon, lr: 0.01}
+generator:
+  wiring: {class_path: lightning_autonet.WattsStrogatz, init_args: {k: 2}}
 data:
   class_path: lightning_autonet.ImageDataModule
   init_args:
     dataset: cifar10
     augment: {shift: 0.07, flip: true}
 trainer:
-  max_epochs: 10
+  max_epochs: 3

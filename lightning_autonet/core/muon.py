@@ -32,18 +32,13 @@ def orthogonalized(matrices: Tensor) -> Tensor:
     return x
 
 
-def hidden_matrices(network: nn.Module) -> list[nn.Parameter]:
-    """The weights that mix one hidden layer's channels into the next one's.
+def hidden_matrices(network: nn.Module) -> list[Tensor]:
+    """The convolutions that mix one hidden layer's channels into the next one's.
 
-    That leaves out depthwise filters, embeddings, and layers that read pixels or give logits.
+    That leaves out depthwise filters and the layer that reads pixels. Recurrent cells learn worse with Muon.
     """
-    matrices = []
-    for layer in network.modules():
-        if isinstance(layer, nn.Conv2d) and min(layer.weight.shape[:2]) >= LEAST_SIDE:
-            matrices.append(layer.weight)
-        elif isinstance(layer, nn.RNNBase | nn.RNNCellBase | nn.ParameterDict):
-            matrices += [weight for weight in layer.parameters() if weight.ndim == 2]
-    return matrices  # type: ignore[return-value]
+    convolutions = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
+    return [layer.weight for layer in convolutions if min(layer.weight.shape[:2]) >= LEAST_SIDE]
 
 
 class Muon(torch.optim.Optimizer):

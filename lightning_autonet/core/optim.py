@@ -39,11 +39,15 @@ class OptimizerConfig:
         require_between(0, 0.9, lr_warmup=self.lr_warmup)
 
     def build(self, network: torch.nn.Module) -> torch.optim.Optimizer:
-        parameters = network.parameters()
+        parameters = list(network.parameters())
         if self.optimizer == "muon":
             return Muon(network, self.lr, self.weight_decay)
         if self.optimizer == "adamw":
-            return torch.optim.AdamW(parameters, self.lr, weight_decay=self.weight_decay, foreach=True)
+            optimizer = torch.optim.AdamW(parameters, self.lr, weight_decay=self.weight_decay, foreach=True)
+            # Fused from the start, it would offer to unscale gradients, and Lightning would then refuse to clip them.
+            if all(parameter.is_cpu and parameter.is_floating_point() for parameter in parameters):
+                optimizer.param_groups[0].update(foreach=False, fused=True)
+            return optimizer
         momentum, nesterov = 0 if self.optimizer == "sgd" else 0.9, self.optimizer == "nesterov"
         return torch.optim.SGD(
             parameters, self.lr, momentum, weight_decay=self.weight_decay, nesterov=nesterov, foreach=True

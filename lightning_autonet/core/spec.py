@@ -30,7 +30,7 @@ class DataSpec:
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
     text: bool = False
-    class_counts: tuple[int, ...] = ()  # of the training images
+    class_counts: tuple[int, ...] = ()  # of the training images, or of the words in the training text
     preprocessing: Preprocessing | None = field(default_factory=Preprocessing)  # None: the user's own, and unknown
     trained_size: tuple[int, int] | None = None  # of the batches, where the rest of their preprocessing is unknown
     split: SplitRecord | UnrecordedSplit | None = field(default=None, compare=False, repr=False)

@@ -28,8 +28,8 @@ class SupervisedModule(AutonetModule):
         self.cuda_graphs.enabled = cuda_graphs and not compile
         self.monitor = (f"val/{self.task.monitored}", self.task.mode)
 
-    def forward(self, *inputs: Tensor | None) -> Any:
-        return self.network(*inputs)
+    def forward(self, *inputs: Tensor | None, **options: Any) -> Any:
+        return self.network(*inputs, **options)
 
     def on_train_start(self) -> None:
         super().on_train_start()

@@ -1,6 +1,7 @@
 """The supervised step, for images and for text."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -116,17 +117,26 @@ class LanguageModelling:
     metric = monitored = "perplexity"
     mode = "min"
 
-    def __init__(self) -> None:
+    def __init__(self, sampled_words: int = 0) -> None:
+        self.sampled_words = sampled_words  # if set, the network takes ``words``, and gives the logits of those alone
+        self.vocabulary = 0
         self.carried: dict[str, Tensor] = {}  # the last state of each stream, such as "train" or "val"
 
     def prepare(self, spec: DataSpec, device: torch.device) -> None:
-        """Text needs nothing before training."""
+        """Before training."""
+        self.vocabulary = spec.num_classes
 
     def loss(self, network: Network, batch: Any) -> Tensor:
         parts = parts_of(batch, TOKENS, LABELS)
-        logits, _, *penalties = self._run(network, parts, "train")
-        losses = cross_entropies(logits.flatten(0, 1).float(), parts[1].flatten())
-        return losses.sum() / (parts[1] != IGNORED).sum() + sum(penalties)
+        targets = parts[1].flatten()
+        if self.sampled_words and (count := len(targets) + self.sampled_words) < self.vocabulary:
+            words, log_weights, targets = sample_words(targets, count, self.vocabulary)
+            logits, _, *penalties = self._run(partial(network, words=words), parts, "train")
+            logits = logits.float() + log_weights
+        else:
+            logits, _, *penalties = self._run(network, parts, "train")
+        losses = cross_entropies(logits.flatten(0, 1).float(), targets)
+        return losses.sum() / (targets != IGNORED).sum() + sum(penalties)
 
     def outputs(self, network: Network, batch: Any, stream: str | None = None) -> Outputs:
         parts = parts_of(batch, TOKENS, LABELS)
@@ -153,6 +163,21 @@ class LanguageModelling:
         if stream:
             self.carried[stream] = output[1].detach().nan_to_num(0, 0, 0)
         return output
+
+
+def sample_words(targets: Tensor, count: int, vocabulary: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For a sampled softmax: ``count`` words, the logs of their weights, and the targets' places among them.
+
+    Every target is among the words, with a weight of one. The others are drawn uniformly, and each weighs as much as
+    the words that it stands for, so the softmax's denominator is right on average.
+    """
+    known = targets.clamp(min=0)  # padding
+    priorities = torch.rand(vocabulary, device=targets.device).index_fill_(0, known, 2.0)
+    priorities, words = priorities.topk(count, sorted=False)
+    is_drawn = priorities < 2
+    log_weights = is_drawn * torch.log1p((vocabulary - count) / is_drawn.sum())
+    places = words.new_zeros(vocabulary).scatter_(0, words, torch.arange(count, device=words.device))
+    return words, log_weights, torch.where(targets < 0, targets, places[known])
 
 
 Task = Classification | LanguageModelling

@@ -31,6 +31,7 @@ from lightning_autonet.data.splits.identity import Identities
 from lightning_autonet.data.transfer import batch_of
 from lightning_autonet.data.transforms.augmentation import Augmentation
 
+MOST_PASSES_IN_AN_EPOCH = 4
 FEW, HEAVY_IMBALANCE = 3, 5  # a class's images in val, and how many times as many the commonest has
 
 
@@ -46,6 +47,8 @@ class ImageDataModule(ImageDataModuleBase):
         val_dataset: Validation data to go with a Dataset; otherwise it is split off.
         test_dataset: Test data to go with a Dataset; otherwise it is split off.
         batch_size: Images per batch, on each device.
+        min_epoch_images: An epoch of a smaller training set goes through it up to four times, so that a number of
+            epochs that suits a large set also trains a small one well.
         image_size: Side, or (height, width), that images are brought to. By default their median size, at most
             224 × 224 pixels.
         framing: How a picture of another shape gets that size: "crop", "pad" or "squeeze". "auto" keeps all of it.
@@ -73,6 +76,7 @@ class ImageDataModule(ImageDataModuleBase):
         val_dataset: Dataset | None = None,
         test_dataset: Dataset | None = None,
         batch_size: int = 64,
+        min_epoch_images: int = 0,
         image_size: ImageSize | None = None,
         framing: FramingChoice = "auto",
         channels: int | None = None,
@@ -105,8 +109,9 @@ class ImageDataModule(ImageDataModuleBase):
         )
         super().__init__(source, augment, val_fraction, test_fraction, split_seed, num_workers, keep_on_device)
         require_at_least(1, batch_size=batch_size)
+        require_at_least(0, min_epoch_images=min_epoch_images)
         require_between(0, 1, train_fraction=train_fraction)
-        self.batch_size, self.train_fraction = batch_size, train_fraction
+        self.batch_size, self.min_epoch_images, self.train_fraction = batch_size, min_epoch_images, train_fraction
         self.units = np.empty(0, int)  # a number for each image, shared by its copies and its group
 
     @property
@@ -198,9 +203,9 @@ class ImageDataModule(ImageDataModuleBase):
         size = min(self.batch_size, len(images))
         is_raw = self.feeds_cuda and not images.in_memory
         make = partial(_training_batch, images, size, self.augment, mean, self.order_seed, is_raw)
-        return self.training_loader(
-            Batches(make, len(images) // size), workers_for(images.in_memory, self.num_workers), is_raw
-        )
+        one_pass = len(images) // size
+        count = max(one_pass, min(self.min_epoch_images // size, MOST_PASSES_IN_AN_EPOCH * one_pass))
+        return self.training_loader(Batches(make, count), workers_for(images.in_memory, self.num_workers), is_raw)
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
         return self._loader("val")

@@ -99,7 +99,8 @@ class TextDataModule(BatchedDataModule):
             )
         sizes = (f"{split} {len(words[split]):,} ({share:.1%} unknown)" for split, share in unknown.items())
         say(f"data: a vocabulary of {len(vocabulary):,} words", f"split, in tokens: {', '.join(sizes)}")
-        return DataSpec(len(vocabulary), names=vocabulary, text=True)
+        counts = self.splits["train"][1:].bincount(minlength=len(vocabulary))
+        return DataSpec(len(vocabulary), names=vocabulary, text=True, class_counts=tuple(counts.tolist()))
 
     def test_facts(self) -> dict[str, float]:
         return {"test/unknown_share": self.unknown_shares["test"]}

@@ -12,9 +12,13 @@ from lightning_autonet.core.sizing import Stated
 from lightning_autonet.core.supervised import SupervisedModule
 from lightning_autonet.core.tasks import Classification, LanguageModelling
 from lightning_autonet.enas.inheritance import Teacher
-from lightning_autonet.enas.spaces import BUILT_IN, SearchSpace
+from lightning_autonet.enas.spaces import BUILT_IN, RecurrentSpace, SearchSpace
 
 MAX_DROPPED_STEPS = 100  # in a row
+
+
+def sampled_words_of(space: SearchSpace) -> int:
+    return space.sampled_words if isinstance(space, RecurrentSpace) else 0
 
 
 class ENASModule(SupervisedModule):
@@ -32,7 +36,7 @@ class ENASModule(SupervisedModule):
     ) -> None:
         if space.text and classification.class_weight is not None:
             raise InputError("class_weight is for images, not text. Leave it out.")
-        task = LanguageModelling() if space.text else classification
+        task = LanguageModelling(sampled_words_of(space)) if space.text else classification
         super().__init__(optimizer, replace(stated, text=space.text), task, compile, cuda_graphs)
         require_at_least(1e-9, max_grad_norm=max_grad_norm)
         self.space, self.max_grad_norm = space, max_grad_norm

@@ -17,13 +17,15 @@ from lightning_autonet.core.preprocessing import ImageSize, Preprocessing, withi
 from lightning_autonet.core.progress import log_loss, step_randomness
 from lightning_autonet.core.sizing import Stated
 from lightning_autonet.core.spec import DataSpec
-from lightning_autonet.core.tasks import Classification, ClassWeight
+from lightning_autonet.core.tasks import Classification, ClassWeight, LanguageModelling
 from lightning_autonet.enas.architecture import Architecture
 from lightning_autonet.enas.averaging import LateWeightAveraging, upgrade_average
-from lightning_autonet.enas.base import ENASModule
+from lightning_autonet.enas.base import ENASModule, sampled_words_of
 from lightning_autonet.enas.inheritance import Inheritance, restart_statistics
 from lightning_autonet.enas.search import ENASSearch
 from lightning_autonet.enas.spaces import BUILT_IN, MicroSpace, PretrainedSpace, RecurrentSpace, SearchSpace
+
+SAMPLED_SOFTMAX_UNTIL = 0.95  # the last steps see every word, which sets the rare ones' probabilities right
 
 
 class ENASRetrain(ENASModule):
@@ -157,6 +159,9 @@ class ENASRetrain(ENASModule):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         if isinstance(progress := getattr(self.network, "progress", None), Tensor):  # with which drop path grows
             progress.fill_(self.progress.share)
+        if isinstance(self.task, LanguageModelling):
+            is_early = self.progress.share <= SAMPLED_SOFTMAX_UNTIL
+            self.task.sampled_words = sampled_words_of(self.architecture.retraining_space()) if is_early else 0
         if not isinstance(self.space, PretrainedSpace):
             return super().training_step(batch, batch_idx)
         images = parts_of(batch, IMAGES)[0]

@@ -313,9 +313,9 @@ class ENASSearch(ENASModule):
     def _likeliest_near_target(self) -> Choices:
         return self.budget().select([self.likeliest()], 1, random.Random(0))[0]
 
-    def forward(self, *inputs: Tensor | None) -> Any:
+    def forward(self, *inputs: Tensor | None, **options: Any) -> Any:
         """The controller's likeliest child, moved to the target cost if need be, with the shared weights."""
-        return self.child(self._likeliest_near_target())(*inputs)
+        return self.child(self._likeliest_near_target())(*inputs, **options)
 
     def on_validation_start(self) -> None:
         is_whole = self.trainer.state.fn == "fit" and self._trains_whole()

@@ -49,6 +49,8 @@ class RandWire(SupervisedModule):
         nodes: Nodes N in each stage.
         operation: What every node does to its 3×3 neighbourhood.
         target_macs: Multiply-adds per image to aim for; it chooses ``channels``.
+        head_relu: Rectify the last layer's 1,280 features before they are pooled. The paper does not, which leaves
+            that layer and the classifier one linear map.
         dropout: Dropout before the classifier.
         edge_drop: Probability that a stage loses one edge for a training batch.
         label_smoothing: Share of each target that is spread over all classes.
@@ -79,6 +81,7 @@ class RandWire(SupervisedModule):
         nodes: int = 32,
         operation: Operation = "separable",
         target_macs: float | None = None,
+        head_relu: bool = False,
         dropout: float = 0.0,
         edge_drop: float = 0.0,
         label_smoothing: float = 0.1,
@@ -104,7 +107,9 @@ class RandWire(SupervisedModule):
         )
         self.save_hyperparameters()
         keep_arguments(self)
-        self.network_config = RandWireConfig(regime, channels, nodes, operation, dropout, edge_drop, target_macs)
+        self.network_config = RandWireConfig(
+            regime, channels, nodes, operation, dropout, edge_drop, target_macs, head_relu
+        )
         self.graphs: list[Graph] = []  # from a generator or a checkpoint, or else the default ones
 
     def build_network(self, spec: DataSpec) -> RandWireNetwork:
@@ -128,6 +133,7 @@ class RandWire(SupervisedModule):
 
     def get_config(self) -> dict[str, Any]:
         layers = {name: getattr(self.network_config, name) for name in ("regime", "nodes", "operation")}
+        layers |= {"head_relu": True} if self.network_config.head_relu else {}  # format 1 has no such entry
         channels = (self.network if sizing.is_built(self) else self.network_config).channels
         structure = {"graphs": [asdict(graph) for graph in self.graphs], "layout": layers | {"channels": channels}}
         return super().get_config() | {"structure": structure}
@@ -135,4 +141,5 @@ class RandWire(SupervisedModule):
     def set_config(self, config: dict[str, Any]) -> None:
         super().set_config(config)
         self.graphs = [Graph(**graph) for graph in config["structure"]["graphs"]]
-        self.network_config = replace(self.network_config, target_macs=None, **config["structure"]["layout"])
+        layout = {"head_relu": False} | config["structure"]["layout"]
+        self.network_config = replace(self.network_config, target_macs=None, **layout)

@@ -116,6 +116,7 @@ class RandWireConfig:
     dropout: float = 0.0
     edge_drop: float = 0.0
     target_macs: float | None = None
+    head_relu: bool = False
 
     def __post_init__(self) -> None:
         for name, allowed in (("regime", get_args(Regime)), ("operation", get_args(Operation))):
@@ -192,6 +193,8 @@ class RandWireNetwork(nn.Module):
         self.normalize = Normalize(spec)
         self.body = Body(config, graphs, spec)
         self.widen = relu_conv_bn(self.body.channels[-1], HEAD_CHANNELS)
+        if config.head_relu:
+            self.widen.append(nn.ReLU(inplace=True))
         self.dropout = nn.Dropout(config.dropout)
         self.classifier = classifier(HEAD_CHANNELS, spec.num_classes)
 

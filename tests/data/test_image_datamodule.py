@@ -7,7 +7,7 @@ from torch.utils.data import TensorDataset
 
 from lightning_autonet import Augmentation, ImageDataModule, InputError
 from tests.data.helpers import assert_same_data, contents, loaded, save, write_photos
-from tests.helpers import write_classes
+from tests.helpers import patterns, write_classes
 
 
 def test_splits_follow_split_seed_alone():
@@ -77,3 +77,14 @@ def test_the_listing_is_described_before_any_image_is_decoded(capsys):
 def test_a_root_may_start_with_a_tilde(monkeypatch):
     monkeypatch.setenv("HOME", str(write_classes("home/set").absolute().parent))
     assert loaded("~/set").spec.names == ("cat", "dog")
+
+
+@pytest.mark.parametrize(("least", "batches"), [(0, 6), (60, 6), (150, 15), (10_000, 24)])
+def test_an_epoch_of_a_small_set_goes_through_it_up_to_four_times(least, batches):
+    images = patterns(3, 20)
+    data = ImageDataModule(images, batch_size=10, min_epoch_images=least, val_fraction=0, test_fraction=0)
+    data.setup()
+    epoch = torch.cat([pixels for pixels, _ in data.train_dataloader()])
+    counts = epoch.unique(dim=0, return_counts=True)[1]
+    assert (len(epoch), len(counts)) == (10 * batches, 60)
+    assert counts.max() - counts.min() <= 1

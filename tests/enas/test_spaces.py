@@ -182,3 +182,9 @@ def test_no_random_child_is_cheaper_than_the_cheapest(space):
     spec = DataSpec(3, text=space.text)
     least = costs(space.cheapest(lambda choices: costs(choices)[0]))
     assert all((costs(space.random_choices(random.Random(seed))) >= least).all() for seed in range(40))
+
+
+def test_the_output_bias_starts_at_the_words_frequencies():
+    space, spec = RecurrentSpace(2, 4, output_bias=True), DataSpec(3, text=True, class_counts=(5, 0, 2))
+    network = space.network(spec, space.random_choices(random.Random(0)))
+    torch.testing.assert_close(network.bias.exp(), torch.tensor([0.6, 0.1, 0.3]))

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -45,6 +45,10 @@ class RecurrentSpace(SearchSpace):
         activation_penalty: Weight of the mean squared output in the loss.
         slowness_penalty: Weight of the mean squared change of the output from step to step.
         favour_chains: Lean the controller to near predecessors, as the authors' code does.
+        output_bias: Give each word a bias that starts at its frequency in the training text, which the cell then
+            need not learn. The paper has none.
+        sampled_words: Train with a softmax over the batch's own words and at least this many random others, which is
+            faster for a large vocabulary. Evaluation, and the end of retraining, use every word. 0 always does.
     """
 
     text: ClassVar[bool] = True
@@ -57,10 +61,13 @@ class RecurrentSpace(SearchSpace):
     activation_penalty: float = 0.0
     slowness_penalty: float = 0.0
     favour_chains: bool = False
+    output_bias: bool = False
+    sampled_words: int = 0
 
     def __post_init__(self) -> None:
         require_between(1, 64, nodes=self.nodes)
         require_between(1, 4096, hidden_size=self.hidden_size)
+        require_at_least(0, sampled_words=self.sampled_words)
         require_between(0, 0.95, **{name: value for name, value in self.settings().items() if "dropout" in name})
         require_at_least(0, activation_penalty=self.activation_penalty, slowness_penalty=self.slowness_penalty)
 
@@ -169,8 +176,8 @@ def mean_square(x: Tensor) -> Tensor:
 
 
 @torch.fx.wrap
-def rows_of(embedding: Tensor, words: Tensor | None) -> Tensor:
-    return embedding if words is None else F.embedding(words, embedding)
+def rows_of(table: Any, words: Tensor | None) -> Any:
+    return table if table is None or words is None else table.index_select(0, words)
 
 
 class LanguageModel(nn.Module):
@@ -180,6 +187,8 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.space = space
         self.embedding = _matrix(spec.num_classes, space.hidden_size, space.hidden_size)
+        counts = torch.tensor(spec.class_counts or [0] * spec.num_classes) + 1.0
+        self.bias = nn.Parameter((counts / counts.sum()).log()) if space.output_bias else None
         self.cell = cell
 
     def forward(
@@ -194,7 +203,8 @@ class LanguageModel(nn.Module):
         if self.training and space.word_dropout:
             inputs = inputs * F.dropout(torch.ones_like(self.embedding[:, :1]), space.word_dropout)[tokens]
         outputs, last_state = self.cell(self._drop(inputs, space.input_dropout), state, choices=choices)
-        logits = F.linear(self._drop(outputs, space.output_dropout), rows_of(self.embedding, words))
+        dropped = self._drop(outputs, space.output_dropout)
+        logits = F.linear(dropped, rows_of(self.embedding, words), rows_of(self.bias, words))
         if not self.training or not (space.activation_penalty or space.slowness_penalty):
             return logits, last_state
         change = mean_square(outputs.diff(dim=1))
