@@ -1,5 +1,8 @@
 """ENAS, RandWire and Matching Networks as PyTorch Lightning modules.
 
+``run`` does a whole job from a preset. The modules (``ENASSearch``, ``ENASRetrain``, ``RandWire`` and
+``MatchingNetwork``) also train under a stock ``Trainer``.
+
 The public names are listed in ``api.py``. They are imported on first use, so that ``--help`` need not wait for torch.
 """
 

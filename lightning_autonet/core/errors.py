@@ -5,12 +5,22 @@ from contextlib import contextmanager
 
 
 class InputError(ValueError):
-    """Bad data, a bad file or a bad setting. The command line prints the message without a traceback."""
+    """Raised for bad data, a bad file or a bad setting, with a message that gives the cause and the remedy.
+
+    It is a ``ValueError``. The command line prints the message without a traceback.
+
+    Example:
+        >>> try:
+        ...     WattsStrogatz(k=3)
+        ... except InputError as error:
+        ...     print(error)
+        WattsStrogatz needs an even k of 2 or more, but k is 3.
+    """
 
 
 @contextmanager
 def needing_extra(extra: str) -> Iterator[None]:
-    """Around the import of an optional dependency."""
+    """Turn a failed import inside the block into an ``InputError`` that names the extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""How a method tells the layers above it what its stages, baselines and figures are. It all goes by plain values."""
+"""The interface through which ``run`` and ``compare`` learn a method's stages, baselines and figures."""
 
 import copy
 from collections.abc import Sequence
@@ -20,7 +20,11 @@ Results = dict[str, Any]
 
 
 def merged(config: Config, changes: Config) -> Config:
-    """A copy with ``changes`` at any depth. A change that names a class replaces its whole section."""
+    """Return a copy of ``config`` with ``changes`` applied at any depth.
+
+    A change that has a ``class_path`` replaces its whole section, since the old class's arguments may not suit the new
+    one.
+    """
     result = copy.deepcopy(config)
     for name, value in changes.items():
         is_partial = isinstance(value, dict) and "class_path" not in value and isinstance(result.get(name), dict)
@@ -30,24 +34,53 @@ def merged(config: Config, changes: Config) -> Config:
 
 @dataclass(frozen=True)
 class Stage:
-    """One call of ``Trainer.fit``."""
+    """One call of ``Trainer.fit`` within a job. ``Method.stages`` lists them: ENAS has a search and a retraining.
 
-    config: Config  # with the model, data and trainer of this stage
+    Args:
+        config: The configuration, with the model, data and trainer of this stage.
+        title: What the console says when the stage begins.
+        name: A short name, which is the stage's job type in W&B.
+        subfolder: Where in the run folder its checkpoints and metrics go. The last stage needs none.
+        section: The keys under which the job's own configuration has this model's arguments.
+        entry: If several stages compete to be the job's result, the name that this one's test results go under.
+
+    Example:
+        >>> config = {"model": {"class_path": "RandWire"}, "trainer": {"max_epochs": 30}}
+        >>> brief = config | {"trainer": {"max_epochs": 1}}
+        >>> stages = [Stage(brief, "Rehearsing", "rehearsal", subfolder="rehearsal"), Stage(config)]
+        >>> [stage.title for stage in stages]
+        ['Rehearsing', 'Training']
+    """
+
+    config: Config
     title: str = "Training"
     name: str = "train"
-    subfolder: str = ""  # of the run folder
-    section: tuple[str, ...] = ("model", "init_args")  # where the job's own config has this model's arguments
-    entry: str = ""  # if stages compete to be delivered: the name that this one's test results go under
+    subfolder: str = ""
+    section: tuple[str, ...] = ("model", "init_args")
+    entry: str = ""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One run of a study."""
+    """One run within a study. ``Method.trials`` and ``Method.baselines`` plan them, and ``compare`` runs them.
+
+    Args:
+        arm: The name of what is being compared. Trials of one arm differ in their seed, and are averaged.
+        config: The whole configuration of the run.
+        folder: Its run folder, which the study fills in.
+        results: Its results, which the study fills in once it has run.
+
+    Example:
+        >>> trial = Trial("wide", {"seed_everything": 1, "model": {"class_path": "RandWire"}})
+        >>> narrow = trial.config["model"] | {"init_args": {"channels": 8}}
+        >>> Trial("narrow", trial.config | {"model": narrow}).seed
+        1
+    """
 
     arm: str
     config: Config
-    folder: Path = Path()  # once the study has given it one
-    results: Results = field(default_factory=dict)  # once it has run
+    folder: Path = Path()
+    results: Results = field(default_factory=dict)
 
     @property
     def seed(self) -> int:
@@ -56,17 +89,36 @@ class Trial:
 
 class Factory(Protocol):
     def __call__(self, config: Config, section: str, checkpoint: Path | None = None) -> Any:
-        """The object that a section describes. A model can come from a checkpoint."""
+        """Make the object that a section describes, such as "model" or "data". A model can come from a checkpoint."""
 
 
 class Method:
-    """One stage, no baselines and no figures. A subclass that sets ``module`` is used for that module and its kin."""
+    """Tells ``run`` and ``compare`` what is special about one kind of module: its stages, baselines and figures.
+
+    A module needs none: by default a job trains once, with no baselines and no figures. To change that, define a
+    subclass that sets ``module``, and override what differs. Defining it is enough for it to be used for that module
+    and the module's subclasses.
+
+    Most hooks get ``config``, the job's configuration as plain values. Some also get ``make``, which builds an object
+    from a section of it, as in ``make(config, "model")``.
+
+    Example:
+        >>> class SmallRandWire(RandWire):
+        ...     pass
+        >>> class SmallMethod(Method):
+        ...     module = SmallRandWire
+        ...
+        ...     def summary(self, results):
+        ...         return [f"weights: {4 * results['parameters'] / 1e6:.1f} MB"]
+        >>> Method.of(SmallRandWire).summary({"parameters": 500_000})
+        ['weights: 2.0 MB']
+    """
 
     module: ClassVar[type[AutonetModule]] = AutonetModule
-    name: ClassVar[str] = ""  # of its run folders; by default the module's kind
-    sections: ClassVar[tuple[str, ...]] = ()  # of a config, beside model, data and trainer
-    callback_sections: ClassVar[tuple[str, ...]] = ()  # those that describe a callback
-    study_options: ClassVar[tuple[str, ...]] = ()
+    name: ClassVar[str] = ""  # what its run folders' names start with; by default the module's kind
+    sections: ClassVar[tuple[str, ...]] = ()  # its own sections of a config, beside model, data and trainer
+    callback_sections: ClassVar[tuple[str, ...]] = ()  # those of its sections that describe a callback
+    study_options: ClassVar[tuple[str, ...]] = ()  # the fields of Study that it uses
     registered: ClassVar[dict[type, type["Method"]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -74,70 +126,73 @@ class Method:
 
     @staticmethod
     def of(module: type[AutonetModule]) -> "Method":
+        """Return the method of a module class: its own, that of its nearest parent with one, or the default."""
         return next((Method.registered[cls] for cls in module.__mro__ if cls in Method.registered), Method)()
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        """The options of its ``sections``."""
+        """Add the options of the method's own ``sections`` to the parser."""
 
     def prepare(self, config: Config) -> Config:
-        """The config of a new run, with whatever follows from it filled in."""
+        """Return the config of a new run, with any settings that follow from its other settings filled in."""
         return config
 
     def plan(self, config: Config, saved: Config | None, make: Factory, alone: bool = False) -> Config:
-        """The config with what it leaves to the data filled in: as in ``saved``, if the run has begun.
+        """Return the config with the settings that depend on the data filled in.
 
-        ``alone`` says that only the config's own model is going to be trained.
+        If the run has already begun, ``saved`` is its stored config, and its values should be kept. ``alone`` is true
+        when only the config's own model will be trained, as by the ``fit`` command.
         """
         return config
 
     def winner(self, config: Config, entries: dict[str, Results], monitor: tuple[str, str]) -> str:
-        """The entry to deliver: the best on validation data, and of equals the latest."""
+        """Choose among competing stages, by their ``entry``: the best on validation data, and in a tie the latest."""
         name, sign = monitor[0], 1 if monitor[1] == "max" else -1
         return max(reversed(entries), key=lambda entry: sign * entries[entry].get(name, 0))
 
     def stages(self, config: Config, folder: Path) -> list[Stage]:
+        """List the trainings of a job, in order. ``folder`` is the run folder."""
         return [Stage(config)]
 
     def check(self, config: Config, model: Any, make: Factory) -> None:
-        """Refuse now what would fail in a later stage. ``model`` is that of the first."""
+        """Raise ``InputError`` now for anything that would fail in a later stage. ``model`` is the first stage's."""
 
     def finish_stage(self, model: Any, data: LightningDataModule, folder: Path) -> dict[str, list[dict[str, Any]]]:
-        """Write what the next stage, or the user, needs from this one. It returns any tables for W&B, by name."""
+        """After a stage has trained, write what the next stage or the user needs. Return any W&B tables, by name."""
         return {}
 
     def results(self, folder: Path) -> Results:
-        """What it adds to the test scores."""
+        """Return further entries for results.json."""
         return {}
 
     def timed_network(self, model: Any) -> nn.Module:
-        """What the model does to each new image, for ``latency_ms``."""
+        """Return the part of the model that runs on each new image, which is timed for ``latency_ms``."""
         return model.network
 
     def draw(self, model: Any) -> "Figure | None":
-        """The model's architecture."""
+        """Return a picture of the model's architecture, or None if there is nothing to draw."""
         return None
 
     def figures(self, model: Any, data: LightningDataModule, folder: Path | None) -> dict[str, "Figure"]:
-        """The report's pictures, by title."""
+        """Return the report's pictures, by title. ``folder`` is None for a report that belongs to no run."""
         figure = self.draw(model)
         return {} if figure is None else {"Architecture": figure}
 
     def summary(self, results: Results) -> list[str]:
-        """What it adds to a run's last lines on the console."""
+        """Return lines to add to the summary that a run prints at its end."""
         return []
 
     def remarks(self, results: Results) -> list[str]:
-        """What the report's reader should know about these results."""
+        """Return sentences for the report, on what its reader should know about these results."""
         return []
 
     def trials(self, config: Config, study: Config, make: Factory) -> list[Trial]:
-        """A study's trials for one seed."""
+        """Plan a study's trials for the seed in ``config``. ``study`` holds the study's options."""
         return [Trial(config["model"]["class_path"].rpartition(".")[2], config)]
 
     def baselines(self, trial: Trial, study: Config, make: Factory) -> list[Trial]:
-        """Further trials, which depend on how one of ``trials`` came out. Each arm of these gets a verdict."""
+        """Plan the runs to compare a finished ``trial`` with. The study gives a verdict against each of their arms."""
         return []
 
     def conclusions(self, trials: Sequence[Trial], metric: str, make: Factory) -> tuple[Results, list[str]]:
-        """What it adds to a study's results, and to its summary."""
+        """Once all trials have run, return further entries for the study's results, and lines for its summary."""
         return {}, []

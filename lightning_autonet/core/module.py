@@ -22,18 +22,51 @@ from lightning_autonet.core.spec import DataSpec
 
 
 class AutonetModule(LightningModule):
-    """A LightningModule whose ``network`` is built once, for the data, when it is first needed.
+    """The base of every module here: a LightningModule that takes the sizes of its network from the data.
 
-    A subclass names its ``kind``, and writes ``build_network`` and Lightning's steps. If more than its arguments and
-    its data decide its layers, it extends ``get_config`` and ``set_config``.
+    The layers are in ``network``, a plain ``nn.Module`` that is built when it is first needed: usually as ``fit``
+    starts, once the classes and the image size are known. ``spec`` describes the data that it was built for, and is
+    saved with the weights.
+
+    To write a classifier, subclass ``SupervisedModule``. For any other kind of training, subclass this:
+
+    - Set ``kind`` to a name of your own. Checkpoints hold it, and ``load`` finds your class by it.
+    - Write ``build_network``, and Lightning's ``training_step``, ``validation_step`` and ``test_step``.
+    - Set ``monitor`` to the metric that you log in validation, and "min" or "max". It picks the best checkpoint.
+    - Set ``needs_classes = False`` if the layers do not depend on the number of classes.
+    - If the constructor has arguments, call ``save_hyperparameters`` in it, and keep them to plain values.
+    - If anything but those arguments and the data decides the layers, extend ``get_config`` and ``set_config``.
+
+    The optimizer is AdamW on a cosine schedule, unless you override ``configure_optimizers``. If you override another
+    of Lightning's hooks, such as ``setup`` or ``on_train_start``, call the parent's too.
+
+    Example:
+        >>> class Denoiser(AutonetModule):
+        ...     kind, monitor, needs_classes = "Denoiser", ("val/error", "min"), False
+        ...
+        ...     def build_network(self, spec):
+        ...         return nn.Conv2d(spec.in_channels, spec.in_channels, 3, padding=1)
+        ...
+        ...     def training_step(self, batch, batch_idx):
+        ...         images, _ = batch
+        ...         return (self.network(images + 0.1 * torch.randn_like(images)) - images).square().mean()
+        ...
+        ...     def validation_step(self, batch, batch_idx):
+        ...         self.log("val/error", self.training_step(batch, batch_idx))
+        >>> model = Denoiser()
+        >>> Trainer(max_epochs=1).fit(model, ImageDataModule("digits"))
+        >>> model.network.in_channels
+        1
     """
 
     kind: ClassVar[str]  # names the module in checkpoints; a user's subclass keeps its parent's
     monitor: tuple[str, str] = ("val/accuracy", "max")  # what makes a checkpoint the best one
-    evaluation_settings: ClassVar[tuple[str, ...]] = ("class_names", "preprocessing")  # the weights do not fix these
-    format_1_arguments: ClassVar[dict[str, Any]] = {}  # how those checkpoints behave, where today's defaults differ
+    # The constructor arguments that may be changed when a trained model is loaded.
+    evaluation_settings: ClassVar[tuple[str, ...]] = ("class_names", "preprocessing")
+    # Arguments that a checkpoint of format 1 implies, where the constructor's defaults differ from them.
+    format_1_arguments: ClassVar[dict[str, Any]] = {}
     needs_classes = True
-    input_side: int | None = None  # if the network brings all images to this square, data need be no larger
+    input_side: int | None = None  # set if the network resizes all images to this square, so data need be no larger
     network: nn.Module
 
     def __init__(self, optimizer: OptimizerConfig = OptimizerConfig(), stated: sizing.Stated = sizing.Stated()) -> None:
@@ -47,6 +80,7 @@ class AutonetModule(LightningModule):
         self.run_seed, self.fine_tuning = fresh_seed(), False
 
     def build_network(self, spec: DataSpec) -> nn.Module:
+        """Return a new network for data that ``spec`` describes. Name its last layer ``classifier``, if it has one."""
         raise NotImplementedError
 
     def __getattr__(self, name: str) -> Any:
@@ -71,11 +105,11 @@ class AutonetModule(LightningModule):
 
     @property
     def trained(self) -> bool:
-        """Whether the network has been trained or loaded. From then on, data must suit it."""
+        """Whether the network has been trained or loaded. If so, it is never rebuilt to suit other data."""
         return sizing.is_built(self) and getattr(self.network, "trained", False)
 
     def fit_to_data(self) -> None:
-        """Build the network for the Trainer's data, or check that the data suits the one that there is."""
+        """Build the network for the Trainer's data or, if it is already trained, check that the data suits it."""
         sizing.fit_to_data(self)
 
     def setup(self, stage: str) -> None:
@@ -85,7 +119,7 @@ class AutonetModule(LightningModule):
         self.cuda_graphs.clear()
 
     def cost(self) -> dict[str, int]:
-        """The network's parameters, and its multiply-adds for one image or token."""
+        """Count the network's "parameters", and its multiply-adds ("macs") for one image or token."""
         return {"parameters": count_parameters(self.network), "macs": count_macs(self.network, self.spec.example())}
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
@@ -109,10 +143,15 @@ class AutonetModule(LightningModule):
     on_test_epoch_start, on_test_epoch_end = on_validation_epoch_start, on_validation_epoch_end
 
     def get_config(self) -> dict[str, Any]:
-        """Plain values that belong with the weights. ``structure`` decides layers; ``progress`` is of one training."""
+        """Return the plain values that are saved with the weights.
+
+        Under "structure" goes whatever decides the layers, such as a RandWire's graphs. Under "progress" goes the
+        history of one training, which ``init_from`` does not take over.
+        """
         return {"spec": asdict(self.spec), "structure": {}, "progress": None}
 
     def set_config(self, config: dict[str, Any]) -> None:
+        """Restore what ``get_config`` returned. In loading, this comes before the network is built and filled."""
         self.spec = self.stated.described(DataSpec.from_dict(config["spec"]))
 
     def get_extra_state(self) -> Tensor:
@@ -130,7 +169,7 @@ class AutonetModule(LightningModule):
     load_from_checkpoint: Any = classmethod(checkpoints.load_from_checkpoint)
 
     def init_from(self, checkpoint_path: str | Path) -> Self:
-        """Fine-tune: take this checkpoint's network. The next ``fit`` gives it a new head if the classes differ."""
+        """Take a checkpoint's network, to fine-tune it. The next ``fit`` gives it a new head if the classes differ."""
         checkpoints.take_network(self, checkpoint_path)
         self.fine_tuning = True
         return self

@@ -22,13 +22,16 @@ def as_pair(size: int | Sequence[int]) -> tuple[int, int]:
 
 
 def within(size: ImageSize, side: int | None) -> tuple[int, int]:
-    """The size to give images to a network that brings them all to ``side`` × ``side``, if it does."""
+    """Return ``size``, or ``side`` × ``side`` if it exceeds that. ``side`` is what a network resizes images to."""
     return as_pair(size if side is None or max(as_pair(size)) <= side else side)
 
 
 @dataclass(frozen=True)
 class Preprocessing:
     """What is done to an image before a network gets it. State it for a model that trains on your own loaders.
+
+    A checkpoint keeps it, so that ``classify`` and ``export`` treat new files as your transform treated the training
+    images. The DataModules of this package record theirs without being asked.
 
     Args:
         mean: What your transform subtracts from each channel of pixels in [0, 1]. Leave it out if it does not.
@@ -39,6 +42,14 @@ class Preprocessing:
         value_range: The values that become 0 and 1, for images of more than eight bits.
         force_8_bit: Read any image as Pillow shows it: its first page, with 16 bits reduced to eight.
         interpolation: The antialiased filter that resizes a picture: "bilinear" or "bicubic".
+
+    Example:
+        For loaders that apply torchvision's ``Resize(256)``, ``CenterCrop(224)`` and ``Normalize(0.5, 0.25)``:
+
+        >>> stated = Preprocessing(mean=(0.5,), std=(0.25,), framing="crop", crop_share=0.875, image_size=224)
+        >>> model = RandWire(class_names=["cat", "dog"], preprocessing=stated)
+        >>> model.spec.preprocessing.image_size
+        (224, 224)
     """
 
     mean: tuple[float, ...] = ()
@@ -67,5 +78,5 @@ class Preprocessing:
 
 
 def are_plain_pixels(images: Tensor) -> bool:
-    """Whether images are bytes, or lie in [0, 1] but for the overshoot of resizing and noise."""
+    """Whether images look unnormalised: bytes, or floats in [0, 1] give or take the overshoot of resizing and noise."""
     return not images.is_floating_point() or not bool(((images < -0.2) | (images > 1.2)).any())

@@ -18,21 +18,41 @@ torch.fx.wrap("laid_out")
 
 @dataclass(frozen=True)
 class DataSpec:
-    """The sizes that a network is built for, and the facts about the training data that travel with it.
+    """The sizes that a network is built for, and the facts about the training data that are saved with it.
 
-    For text, ``num_classes`` is the vocabulary size, ``names`` are the words, and the image fields are unused.
+    A DataModule has one as ``spec``, and a module passes it to ``build_network``. For text, the image fields are
+    unused.
+
+    Args:
+        num_classes: Number of classes, or of words. Zero if they are not known yet, or change with every episode.
+        in_channels: Channels of an image.
+        image_size: Height and width of an image.
+        names: The classes, or the words, in the order of their labels.
+        mean: Each channel's mean over the training images.
+        std: Each channel's standard deviation.
+        text: Whether the data is text.
+        class_counts: How many training images each class has.
+        preprocessing: How a file becomes an input. None if the user's own loaders did something unknown.
+        trained_size: Height and width of the training batches, if ``preprocessing`` is None.
+        split: The record of which images were used for training, validation and testing.
+
+    Example:
+        >>> DataSpec(num_classes=10, in_channels=1, image_size=(28, 28)).example().shape
+        torch.Size([1, 1, 28, 28])
+        >>> ImageDataModule(root="photos").spec.names
+        ('cat', 'dog')
     """
 
-    num_classes: int = 0  # zero where the classes are not known yet, or change with every episode
+    num_classes: int = 0
     in_channels: int = 3
     image_size: tuple[int, int] = (32, 32)
     names: tuple[str, ...] = ()
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
     text: bool = False
-    class_counts: tuple[int, ...] = ()  # of the training images
-    preprocessing: Preprocessing | None = field(default_factory=Preprocessing)  # None: the user's own, and unknown
-    trained_size: tuple[int, int] | None = None  # of the batches, where the rest of their preprocessing is unknown
+    class_counts: tuple[int, ...] = ()
+    preprocessing: Preprocessing | None = field(default_factory=Preprocessing)
+    trained_size: tuple[int, int] | None = None
     split: SplitRecord | UnrecordedSplit | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -45,7 +65,7 @@ class DataSpec:
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Self:
-        """The inverse of ``dataclasses.asdict``."""
+        """Rebuild a spec from what ``dataclasses.asdict`` made of it."""
         preprocessing = saved["preprocessing"] and Preprocessing(**saved["preprocessing"])
         fields: dict[str, Any] = saved | {"preprocessing": preprocessing, "split": split_from_dict(saved["split"])}
         return cls(**fields)
@@ -55,13 +75,13 @@ class DataSpec:
         return self.num_classes, self.in_channels, self.image_size
 
     def example(self) -> Tensor:
-        """A batch of one blank image, or of one token."""
+        """Return a batch of one blank image, or of one token, for finding a network's sizes."""
         if self.text:
             return torch.zeros(1, 1, dtype=torch.long)
         return torch.zeros(1, self.in_channels, *self.image_size)
 
     def halvings_to(self, side: int) -> int:
-        """How often the image must be halved to come nearest to ``side`` × ``side`` pixels."""
+        """Count how often the image must be halved to come nearest to ``side`` × ``side`` pixels."""
         area, halvings = self.image_size[0] * self.image_size[1], 0
         while area > 2 * side**2 * 4**halvings:
             halvings += 1
@@ -69,9 +89,15 @@ class DataSpec:
 
 
 class Normalize(nn.Module):
-    """A network's first layer. It holds the training split's statistics, so callers pass pixels in [0, 1].
+    """A network's first layer, which standardises each channel by the mean and deviation in a ``DataSpec``.
 
-    A grey image broadcasts to all channels. The output has the memory layout that suits its device.
+    The statistics are saved and exported with the weights, so callers just pass pixels in [0, 1], or bytes. A grey
+    image is repeated over all channels. The output has the memory layout that is fastest on its device.
+
+    Example:
+        >>> normalize = Normalize(DataSpec(in_channels=1, mean=(0.5,), std=(0.25,)))
+        >>> normalize(torch.ones(1, 1, 1, 1)).item()
+        2.0
     """
 
     mean: Tensor
@@ -87,7 +113,7 @@ class Normalize(nn.Module):
         return laid_out(((as_floats(images, self.channels) - self.mean) / self.std).type_as(self.mean))
 
 
-@torch.fx.wrap  # a traced graph calls it, since it branches on its input
+@torch.fx.wrap  # torch.fx must not trace into it, since it branches on its input
 def as_floats(images: Tensor, channels: int) -> Tensor:
     if images.ndim != 4 or images.shape[1] not in (1, channels):
         raise InputError(

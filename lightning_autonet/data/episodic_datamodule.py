@@ -43,7 +43,9 @@ Sampler = EpisodeSampler | TasksetSampler
 class EpisodicDataModule(ImageDataModuleBase):
     """Few-shot episodes, with separate classes for training, validation and testing.
 
-    A batch unpacks as ``support, support_labels, queries, query_labels``, each with the episode as its first axis.
+    An episode is a small task: ``n_shot`` labelled examples of each of ``n_way`` classes, called the support set, and
+    queries to label from them. A batch unpacks as ``support, support_labels, queries, query_labels``, each with the
+    episode as its first axis.
 
     Args:
         dataset: "folder" for the class folders in ``root``, the name of a known set, a Dataset of (image, label),
@@ -77,6 +79,12 @@ class EpisodicDataModule(ImageDataModuleBase):
         max_memory_gb: Sets up to this size are decoded once and kept in memory; larger ones are streamed.
         num_workers: Processes that decode a streamed set. By default one per core, up to eight.
         keep_on_device: Keep training images that are in memory on the training device, and augment them there.
+
+    Example:
+        >>> data = EpisodicDataModule("glyphs", n_way=5, n_shot=1, n_query=3)
+        >>> support, support_labels, queries, query_labels = next(iter(data.train_dataloader()))
+        >>> support.shape, queries.shape
+        (torch.Size([1, 5, 1, 28, 28]), torch.Size([1, 15, 1, 28, 28]))
     """
 
     def __init__(
@@ -210,12 +218,12 @@ class EpisodicDataModule(ImageDataModuleBase):
         }
 
     def class_names(self) -> dict[str, tuple[str, ...]]:
-        """The classes of each split."""
+        """Return the names of each split's classes."""
         self.ensure_loaded()
         return {split: pool.names for split, pool in self.splits.items() if not is_taskset(pool)}
 
     def samplers(self, split: str) -> list[Sampler]:
-        """One for each setting that is run on ``split``."""
+        """Return a sampler for each setting of ways and shots that is run on ``split``, the main setting first."""
         pool, training = self.splits[split], split == "train"
         key = self.order_seed if training else self.split_seed
         if is_taskset(pool):

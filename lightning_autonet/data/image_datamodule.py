@@ -31,11 +31,15 @@ from lightning_autonet.data.splits.identity import Identities
 from lightning_autonet.data.transfer import batch_of
 from lightning_autonet.data.transforms.augmentation import Augmentation
 
-FEW, HEAVY_IMBALANCE = 3, 5  # a class's images in val, and how many times as many the commonest has
+# A class gets a note if it has under FEW validation images, and the commonest has HEAVY_IMBALANCE times as many.
+FEW, HEAVY_IMBALANCE = 3, 5
 
 
 class ImageDataModule(ImageDataModuleBase):
-    """Labelled images, in batches of ``(images, labels)`` with pixels in [0, 1]; the model normalises them.
+    """Labelled images for classification, from a folder, a known data set or your own Dataset.
+
+    Batches are ``(images, labels)``, with pixels in [0, 1]; the model normalises them. Any split that the source lacks
+    is drawn from its training images, and copies of one picture always stay in one split.
 
     Args:
         dataset: "folder" for the class folders in ``root``, the name of a known set, or a Dataset of (image, label).
@@ -61,6 +65,14 @@ class ImageDataModule(ImageDataModuleBase):
         max_memory_gb: Sets up to this size are decoded once and kept in memory; larger ones are streamed.
         num_workers: Processes that decode a streamed set. By default one per core, up to eight.
         keep_on_device: Keep training images that are in memory on the training device, and augment them there.
+
+    Example:
+        >>> data = ImageDataModule(root="photos", image_size=32, batch_size=8)
+        >>> data.spec.names
+        ('cat', 'dog')
+        >>> images, labels = next(iter(data.train_dataloader()))
+        >>> images.shape
+        torch.Size([8, 3, 32, 32])
     """
 
     def __init__(
@@ -114,7 +126,7 @@ class ImageDataModule(ImageDataModuleBase):
         return self.spec.num_classes
 
     def survey(self) -> DataSpec:
-        """The classes, their training images and the image size, roughly: from names and a few headers alone."""
+        """Estimate the image size and each class's training images quickly, from file names and a few headers."""
         listing = self.source.list()
         images = LabelledImages.of(torch.empty(0), listing.labels, self.classes_for(listing, None))
         settings = SplitSettings(self.fractions, self.train_fraction, self.split_seed)
@@ -222,7 +234,7 @@ class ImageDataModule(ImageDataModuleBase):
 
 
 def _classes_of_model(listing: Listing, model: DataSpec) -> tuple[str, ...]:
-    """The data may lack some of them."""
+    """Return the model's classes, after checking that the data has no others. It may lack some of them."""
     numbers = tuple(map(str, range(model.num_classes)))
     if not model.names and not set(listing.names) <= set(numbers):
         if listing.read is not None and len(listing.names) == model.num_classes:
@@ -262,7 +274,7 @@ def _augmented(
 
 
 def _evaluation_batch(images: LabelledImages, count: int, is_raw: bool, number: int) -> Any:
-    """Batches differ in size by one at most, so none is too small for batch statistics."""
+    """Make batch ``number`` of ``count``. Their sizes differ by one at most, so none is too small to normalise by."""
     indices = torch.arange(number * len(images) // count, (number + 1) * len(images) // count)
     return batch_of(is_raw, _as_floats, images.stored(indices), images.labels[indices])
 

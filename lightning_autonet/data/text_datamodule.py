@@ -27,7 +27,10 @@ EVALUATION_ROWS = 32
 
 
 class TextDataModule(BatchedDataModule):
-    """Running text, in batches of ``(tokens, next tokens, continues)`` for truncated backpropagation.
+    """Running text for word-level language modelling, cut into windows for truncated backpropagation.
+
+    A batch is ``(tokens, next tokens, continues)``. The last is true if each row carries on from the same row of the
+    batch before, so that the recurrent state should be kept.
 
     Args:
         dataset: "text" for the file or folder at ``root``, "ptb" for Penn Treebank, or "pydoc" for Python's manual.
@@ -39,6 +42,12 @@ class TextDataModule(BatchedDataModule):
         val_fraction: Share of the text held out for validation, if the source has no such split.
         test_fraction: Share of the text held out for testing, if the source has no such split.
         split_seed: Decides the splits, which do not depend on the run's seed.
+
+    Example:
+        >>> data = TextDataModule(root="book.txt", batch_size=4, window=10)
+        >>> tokens, next_tokens, continues = next(iter(data.train_dataloader()))
+        >>> tokens.shape, continues
+        (torch.Size([4, 10]), False)
     """
 
     is_text = True
@@ -124,7 +133,7 @@ class TextDataModule(BatchedDataModule):
         }
 
     def _hold_out(self, words: dict[str, list[str]]) -> dict[str, list[str]]:
-        """Missing splits take blocks from all over the text, since its end may be on another subject."""
+        """Fill any missing split with blocks from all over the text, since its end alone may be on another subject."""
         text = words["train"]
         blocks = torch.randperm(SPLIT_BLOCKS, generator=generator(self.split_seed, "blocks")).tolist()
 
@@ -172,7 +181,7 @@ class TextDataModule(BatchedDataModule):
 
 
 def _unknown_share(tokens: list[str], vocabulary: Container[str]) -> float:
-    """<unk> is easy to predict, and so lowers a perplexity. Line ends and marks are not words."""
+    """Return the share of words that become <unk>, which flatters a perplexity. Line ends and marks do not count."""
     words = {token: count for token, count in Counter(tokens).items() if token != END and any(map(str.isalnum, token))}
     unknown = sum(count for word, count in words.items() if word == UNKNOWN or word not in vocabulary)
     return unknown / max(1, sum(words.values()))
@@ -181,7 +190,7 @@ def _unknown_share(tokens: list[str], vocabulary: Container[str]) -> float:
 def _window(
     inputs: Tensor, targets: Tensor, size: int, count: int, ranks: int, number: int
 ) -> tuple[Tensor, Tensor, bool]:
-    """Each rank keeps to its own rows, so that its state carries from one window to the next."""
+    """Make batch ``number``. Each rank keeps to its own rows, so that its state carries from window to window."""
     step, rank = divmod(number, ranks)
     start = step % count * size
     return inputs[rank::ranks, start : start + size], targets[rank::ranks, start : start + size], start > 0

@@ -25,7 +25,21 @@ def estimate(
     attention: Attention = "auto",
     cache: str | Path | None = None,
 ) -> Estimate:
-    """Label each example from the others. The result prints as the command's text; arguments are as for classify."""
+    """Forecast how well some examples will label new images, by labelling each example from the others.
+
+    The arguments are those of ``classify``.
+
+    Returns:
+        An object that prints as the ``estimate`` command's text. It has the expected ``accuracy``, its 95% interval
+        from ``accuracy_low`` to ``accuracy_high``, each class's ``recalls``, the ``confusions`` between classes, and
+        the ``suspects`` that look mislabelled. The accuracy is None if no class has two examples.
+
+    Example:
+        >>> forecast = estimate(load("model.ckpt"), "examples")
+        >>> print(forecast)
+        expected accuracy: ...% (95% interval ...% to ...%), on 2 classes, 10 examples
+        ...
+    """
     require_at_least(1, batch_size=batch_size)
     examples = support_examples(support)
     bound = SupportSet(usable(model), examples, attention, transform, batch_size, cache)
@@ -34,7 +48,7 @@ def estimate(
 
 
 def _images_per_second(encoder: Encoder) -> float:
-    """Of the network alone, since a cache may have spared it the examples."""
+    """Time the network on noise, since with a cache it may not have run on the examples at all."""
     images = encoder.noise(IMAGES_TIMED if encoder.device.type == "cpu" else encoder.batch_size)
     encoder.of_pixels(images)
     start, count = time.perf_counter(), 0

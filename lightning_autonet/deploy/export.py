@@ -25,7 +25,10 @@ def export(
     attention: Attention = "auto",
     reject_unknown: bool = False,
 ) -> Path:
-    """Write a network from pixels in [0, 1] to class probabilities, with its normalisation and any batch size.
+    """Write a model as a file that runs without this package.
+
+    The exported network maps a batch of any size, with pixels in [0, 1], to class probabilities. It does its own
+    normalisation.
 
     Args:
         model: A trained RandWire, ENASRetrain or MatchingNetwork, or None for the default backbone.
@@ -35,7 +38,14 @@ def export(
         reject_unknown: Add a last class, with an empty name, for images that are unlike the examples.
 
     Returns:
-        The JSON file beside it, with the class names, the input's shape, and how a picture is brought to that.
+        The path of a JSON file beside it, with the class names, the input's shape, and how to prepare a picture.
+
+    Example:
+        >>> export(load("model.ckpt"), "model.pt2").name
+        'model.pt2.json'
+        >>> network = torch.export.load("model.pt2").module()
+        >>> network(torch.rand(5, 3, 8, 8)).shape
+        torch.Size([5, 2])
     """
     path, description = export_paths(path)
     if is_onnx := path.suffix.lower() == ".onnx":
@@ -56,7 +66,7 @@ def export(
 
 
 def export_paths(path: str | Path, *inputs: str | Path | None) -> tuple[Path, Path]:
-    """The model's file and its description, neither of which may replace one of ``inputs``."""
+    """Return the paths of the model and of its description, after checking that neither would replace an input."""
     path = output_path(path, inputs)
     if path.suffix.lower() not in (".pt2", ".onnx"):
         raise InputError(f"Cannot tell the format of {path}. End its name with .pt2 or .onnx.")
@@ -64,7 +74,7 @@ def export_paths(path: str | Path, *inputs: str | Path | None) -> tuple[Path, Pa
 
 
 def _as_archive(program: ExportedProgram) -> bytes:
-    """In memory, since torch's own writer aborts the process when the disk is full."""
+    """Serialise the program in memory, since torch's own writer aborts the process when the disk is full."""
     archive = io.BytesIO()
     torch.export.save(program, archive)
     return archive.getvalue()

@@ -26,7 +26,10 @@ _ENTRIES = {"format": int, "space": str, "found_at": dict, "build_with": dict, "
 
 
 class Architecture:
-    """An immutable set of choices, with the space and the data sizes it was found at.
+    """One network out of a search space: the result of a search, which can be saved, drawn, built and retrained.
+
+    It holds a value for each of the space's decisions, with the space and the data sizes that it was found at. It is
+    immutable, and a notebook shows it as its drawing.
 
     Args:
         space: The space, with the settings of the search.
@@ -34,6 +37,15 @@ class Architecture:
         spec: The data that it was found on.
         build_with: Settings of the space that differ in retraining, such as a greater width.
         inheritance: The weights of a search in a pretrained network, for retraining to start from. No file has them.
+
+    Example:
+        >>> architecture = Architecture.load("enas-micro")  # the cells that the paper's authors published
+        >>> architecture.choices["normal.2.left.op"]
+        'avg_pool'
+        >>> network = architecture.build(num_classes=5, layers=2, channels=8)
+        >>> network(torch.rand(2, 3, 32, 32)).shape
+        torch.Size([2, 5])
+        >>> architecture.save("architecture.json")
     """
 
     def __init__(
@@ -56,6 +68,7 @@ class Architecture:
 
     @property
     def choices(self) -> Choices:
+        """Each decision's value, by name."""
         return dict(self._choices)
 
     @property
@@ -63,10 +76,11 @@ class Architecture:
         return self._spec
 
     def with_choices(self, changes: Mapping[str, Any]) -> "Architecture":
+        """Return a copy in which the named decisions have other values."""
         return Architecture(self._space, {**self._choices, **changes}, self._spec, self._build_with, self.inheritance)
 
     def with_settings(self, /, **settings: Any) -> "Architecture":
-        """The same choices, to be built with other settings."""
+        """Return a copy that is built with other settings of the space, such as ``channels=48``."""
         return Architecture(self._space, self._choices, self._spec, self._build_with | settings, self.inheritance)
 
     def build(
@@ -78,9 +92,9 @@ class Architecture:
         image_size: ImageSize | None = None,
         **settings: Any,
     ) -> nn.Module:
-        """A plain network with fresh weights, or in a pretrained space with timm's.
+        """Build a plain ``nn.Module`` with fresh weights or, in a pretrained space, with timm's.
 
-        Sizes left out are those it was found at, and 0 classes gives features.
+        Sizes that are left out are those that it was found at. With ``num_classes=0`` it returns pooled features.
         ``settings`` are fields of the space, such as ``channels=48`` or ``auxiliary=True``.
         """
         sizes: dict[str, Any] = {
@@ -120,7 +134,7 @@ class Architecture:
 
     @classmethod
     def from_dict(cls, saved: Any, space: SearchSpace | None = None) -> "Architecture":
-        """``space`` is needed for a space of the user's own, which a file cannot hold."""
+        """Rebuild what ``to_dict`` returned. ``space`` is needed only for a space of your own."""
         if isinstance(saved, dict) and isinstance(saved.get("format"), int) and saved["format"] > FORMAT:
             raise InputError(f"It has format {saved['format']}, newer than {FORMAT}. Upgrade lightning-autonet.")
         for name, kind in _ENTRIES.items():
@@ -139,11 +153,15 @@ class Architecture:
         return cls(space.with_settings(**saved["found_at"]), saved["choices"], spec, saved["build_with"])
 
     def save(self, path: str | Path) -> None:
+        """Write the architecture as a JSON file, which holds no weights."""
         write_json(Path(path).expanduser(), self.to_dict())
 
     @classmethod
     def load(cls, source: str | Path, space: SearchSpace | None = None) -> "Architecture":
-        """From a file, or by name: "enas-micro", "enas-macro" or "enas-ptb"."""
+        """Read a file that ``save`` wrote, or take a published one: "enas-micro", "enas-macro" or "enas-ptb".
+
+        A file cannot hold a space of your own, so pass that again as ``space``.
+        """
         if isinstance(source, str) and source in published():
             return cls(*published()[source])
         path = Path(source).expanduser()
@@ -156,6 +174,7 @@ class Architecture:
             raise InputError(f"Cannot use the architecture {path}. {error}") from error
 
     def figure(self) -> "Figure":
+        """Draw the architecture as a matplotlib figure."""
         return draw_choices(self._space, self._choices)
 
     def _repr_svg_(self) -> str:
@@ -172,7 +191,7 @@ class Architecture:
 
 
 def _checked(space: SearchSpace, choices: Mapping[str, Any]) -> Choices:
-    """The choices in the space's order, as immutable values."""
+    """Validate the choices, and return them in the space's order as immutable values."""
     checked = {}
     for decision in space.decisions():
         if decision.name not in choices:

@@ -17,13 +17,18 @@ from lightning_autonet.enas.spaces import PretrainedSpace
 
 @dataclass(frozen=True)
 class ENASBackbone(Backbone):
-    """An ENAS network's pooled features.
+    """An ENAS architecture as the feature extractor of a ``MatchingNetwork``, which gets its pooled features.
 
     Args:
         architecture: An architecture file, or "enas-micro" or "enas-macro".
         build_with: Settings of the space to change, such as layers or channels.
         weights: For a part of a pretrained network, the checkpoint of its retraining. By default that beside a run's
             architecture.json, and otherwise timm's weights. Other networks start from scratch.
+
+    Example:
+        >>> model = MatchingNetwork(ENASBackbone("enas-micro", build_with={"layers": 2, "channels": 8}))
+        >>> model(torch.rand(2, 3, 32, 32), torch.tensor([0, 1]), torch.rand(4, 3, 32, 32)).shape
+        torch.Size([4, 2])
     """
 
     architecture: str | dict[str, Any] = "enas-micro"

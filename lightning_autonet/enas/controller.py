@@ -18,7 +18,9 @@ MAX_SAMPLES = 100_000
 
 @dataclass(frozen=True)
 class ControllerSettings:
-    """The controller and its training. The defaults learn within a few hundred rewards.
+    """The size and training of ENAS's controller, the LSTM that learns which architectures to sample.
+
+    The defaults learn within a few hundred rewards.
 
     Args:
         hidden_size: LSTM units.
@@ -37,6 +39,12 @@ class ControllerSettings:
         entropy_weight: Weight of the entropy bonus.
         skip_target: The skip probability that the KL penalty pulls towards.
         skip_weight: Weight of that penalty.
+
+    Example:
+        >>> settings = ControllerSettings(advantage="moving", bias_lr=0.0)  # nearer to the paper's controller
+        >>> search = ENASSearch(controller=settings)
+        >>> search.controller.settings.advantage
+        'moving'
     """
 
     hidden_size: int = 64
@@ -75,7 +83,7 @@ class Samples:
 
 
 class Controller(nn.Module):
-    """Takes one LSTM step for each step of a space, and feeds each answer into the next."""
+    """Samples architectures: one LSTM step for each step of the space, with each answer as the next one's input."""
 
     reward_average: Tensor
 
@@ -133,7 +141,7 @@ class Controller(nn.Module):
                 picked = sent_to(device, torch.tensor([_encode(step, choices[step.name]) for choices in given]))
             elif greedy:
                 picked = log_p.argmax(2)
-            else:  # the largest after Gumbel noise is a draw from the softmax
+            else:  # the argmax after adding Gumbel noise is a draw from the softmax
                 noise = torch.empty(log_p.shape, dtype=torch.float32).exponential_(generator=generator).log()
                 picked = (log_p - sent_to(device, noise)).argmax(2)
             answers.append((step, picked))
@@ -181,7 +189,7 @@ class Controller(nn.Module):
         return self.reward_average[0] / self.reward_average[1].clamp(min=1e-12)
 
     def loss(self, samples: Samples, rewards: Tensor, gather: Callable[[Tensor], Any] = torch.as_tensor) -> Tensor:
-        """The REINFORCE loss. It moves the baseline too, by the rewards that ``gather`` collects from all ranks."""
+        """Return the REINFORCE loss, and update the baseline with all ranks' rewards, which ``gather`` collects."""
         settings = self.settings
         rewards = rewards.float().nan_to_num(0, 0, 0)  # a child that blew up earns nothing
         everyones = gather(rewards)
@@ -196,7 +204,7 @@ class Controller(nn.Module):
         return (regularizer - advantages * samples.log_prob).mean()
 
     def descend(self, loss: Tensor, optimizer: torch.optim.Optimizer, mean_over_ranks: Callable[[Tensor], Any]) -> None:
-        """One update. The gradients bypass ``backward``, in which DDP would wait for those of the shared weights."""
+        """Step the optimizer. It avoids ``backward``, in which DDP would wait for the shared weights' gradients."""
         if not (weights := [weight for weight in self.parameters() if weight.requires_grad]):
             return
         gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
@@ -219,7 +227,7 @@ def _initial_bias(step: Decision) -> nn.Parameter:
 
 
 def _choices_in(answers: list[tuple[Decision, Tensor]]) -> list[Choices]:
-    """The host waits for the device once, for all answers together."""
+    """Decode the sampled indices. They are copied to the CPU together, so that the host waits for the device once."""
     together = torch.cat([picked for _, picked in answers], dim=1).cpu()
     columns = together.split([picked.shape[1] for _, picked in answers], dim=1)
     values = {s.name: [_decode(s, row) for row in rows.tolist()] for (s, _), rows in zip(answers, columns, strict=True)}

@@ -9,19 +9,38 @@ Choices = dict[str, Any]  # each decision's value, by name
 
 @dataclass(frozen=True)
 class Anchor:
-    """Decides nothing, but gives later links something to point at."""
+    """A step of a ``SearchSpace`` that decides nothing, but that a later ``Link`` or ``Skips`` can point at.
+
+    Args:
+        name: A name that no other step has.
+
+    Example:
+        >>> steps = [Anchor("image"), Anchor("edges"), Link("input", among=("image", "edges"))]
+    """
 
     name: str
 
 
 @dataclass(frozen=True)
 class Choice:
-    """One of ``options``, such as an operation. The value is the option's name."""
+    """A step of a ``SearchSpace`` that picks one of some options, such as an operation. Its value is that option.
+
+    Args:
+        name: A name that no other step has.
+        options: The names of the options.
+        bias: For each option, the starting value of a learned bias on its logit, before the controller's tanh.
+        prior: For each option, a constant that is added to its logit after the tanh.
+
+    Example:
+        >>> step = Choice("activation", ("relu", "gelu"))
+        >>> step.allows("gelu"), step.allows("tanh")
+        (True, False)
+    """
 
     name: str
     options: tuple[str, ...]
-    bias: tuple[float, ...] = ()  # the logits' starting point, before the controller's tanh
-    prior: tuple[float, ...] = ()  # added to the logits after it
+    bias: tuple[float, ...] = ()
+    prior: tuple[float, ...] = ()
 
     def allows(self, value: Any) -> bool:
         return isinstance(value, str) and value in self.options
@@ -38,7 +57,18 @@ class Choice:
 
 @dataclass(frozen=True)
 class Link:
-    """One of the earlier steps named in ``among``, chosen by attention. The value is its place there."""
+    """A step of a ``SearchSpace`` that picks one earlier step, such as a node's input. Its value is an index.
+
+    Args:
+        name: A name that no other step has.
+        among: The names of the earlier steps to pick from. The value is a position in this tuple.
+        prior: For each of them, a constant that is added to its logit.
+
+    Example:
+        >>> step = Link("node2.input", among=("node0", "node1"))
+        >>> step.allows(1), step.allows(2)
+        (True, False)
+    """
 
     name: str
     among: tuple[str, ...]
@@ -59,7 +89,17 @@ class Link:
 
 @dataclass(frozen=True)
 class Skips:
-    """Any subset of the earlier steps named in ``among``, chosen by attention. The value lists their places."""
+    """A step of a ``SearchSpace`` that picks any number of earlier steps, such as a layer's skip connections.
+
+    Args:
+        name: A name that no other step has.
+        among: The names of the earlier steps to pick from. The value is a tuple of positions in this tuple.
+
+    Example:
+        >>> step = Skips("layer3.skips", among=("layer0", "layer1", "layer2"))
+        >>> step.allows((0, 2)), step.allows(()), step.allows((3,))
+        (True, True, False)
+    """
 
     name: str
     among: tuple[str, ...]

@@ -65,11 +65,23 @@ class Study:
 def compare(
     config: ConfigSource | Sequence[ConfigSource] | None = None, overrides: Mapping[str, Any] | None = None
 ) -> Result:
-    """Run a job over several seeds beside its baselines: ``compare("enas/digits", {"study.seeds": 5})``.
+    """Run a job over several seeds beside its baselines, and say which won, as the ``compare`` command does.
+
+    For ENAS the baselines are random architectures of equal cost, and a search with no controller. For RandWire, the
+    study's options name the graph models or operations to compare.
 
     Args:
         config: As for ``run``.
-        overrides: As for ``run``, with the study's options as "study.NAME". With "ckpt_path", a study goes on.
+        overrides: As for ``run``, with the study's options as "study.NAME". "ckpt_path" resumes a study.
+
+    Returns:
+        A ``Result`` with each arm's mean score and its 95% interval, and a verdict against each baseline.
+
+    Example:
+        >>> small = {"trainer.max_epochs": 1, "model.channels": 8, "model.nodes": 5}
+        >>> study = compare("randwire/folder", small | {"data.root": "photos", "study.seeds": 2})
+        >>> study.results["WattsStrogatz(k=4, p=0.75)/runs"]
+        2
     """
     with quietly():
         return compare_job(Job.parse(config, overrides, Study))
@@ -101,7 +113,7 @@ def compare_job(job: Job) -> Result:
         else:
             with closing(pool):
                 trials = schedule.side_by_side(planned, pool)
-    if study["cluster"]:  # whose devices this machine need not have
+    if study["cluster"]:  # this machine need not have the cluster's devices
         here = {"trainer": {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto", "precision": None}}
         trials = [replace(trial, config=merged(trial.config, here)) for trial in trials]
     own_arms = {trial.arm for repeat in planned for trial in repeat}
@@ -135,7 +147,7 @@ def _folder_of(job: Job) -> RunFolder:
 
 
 def _pool_of(job: Job, make: ObjectFactory) -> Pool | None:
-    """Where the trials run, if not in this process."""
+    """Return the workers or the cluster that will run the trials, or None if they run in this process."""
     study = job.config["study"]
     if study["workers"] == 1 and not study["cluster"]:
         return None

@@ -11,11 +11,18 @@ from lightning_autonet.experiments.folder import RunFolder
 
 
 def load(path: str | Path, **overrides: Any) -> Any:
-    """The module in a checkpoint, or the best one of a run's folder, on the CPU and ready to evaluate.
+    """Load the module in a checkpoint of any kind, or the best one of a run folder, on the CPU and in eval mode.
+
+    Loading runs no code from the file and imports nothing, so import a module class of your own first.
 
     Args:
         path: A checkpoint, its fsspec URL, or a run's folder.
         overrides: Constructor arguments to replace or supply, such as ``class_names`` or a ``space`` of your own.
+
+    Example:
+        >>> model = load("model.ckpt")
+        >>> model.kind, model.spec.names
+        ('RandWire', ('cat', 'dog'))
     """
     checkpoint = read_checkpoint(best_of(path))
     return from_checkpoint(class_of_kind(header_of(checkpoint)["kind"], path), checkpoint, **overrides).eval()
@@ -27,7 +34,7 @@ def best_of(path: str | Path) -> str | Path:
 
 
 def class_of_kind(kind: str, path: object) -> type[AutonetModule]:
-    """Among the classes that the program has imported: a file never causes an import."""
+    """Find the module class with this ``kind`` among those already imported. A file never causes an import."""
     for cls in _descendants(AutonetModule):
         if vars(cls).get("kind") == kind:
             return cls

@@ -12,12 +12,19 @@ from lightning_autonet.experiments.folder import RunFolder
 
 @dataclass(frozen=True)
 class Result:
-    """A finished job. A notebook shows it as its report.
+    """What ``run`` and ``compare`` return: a finished job's scores, files and model. A notebook shows its report.
 
     Attributes:
         results: What results.json holds.
         folder: Where its files are.
         model: The module that was tested. A study has the one that was best in validation.
+
+    Example:
+        >>> result = run("randwire/folder", {"data.root": "photos", "trainer.max_epochs": 1, "model.nodes": 5})
+        >>> result.results["test/count"], result.model.spec.names
+        (4, ('cat', 'dog'))
+        >>> (result.folder / "report.html").exists()
+        True
     """
 
     results: Results

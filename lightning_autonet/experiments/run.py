@@ -39,11 +39,19 @@ from lightning_autonet.report.summary import describe_scores
 def run(
     config: ConfigSource | Sequence[ConfigSource] | None = None, overrides: Mapping[str, Any] | None = None
 ) -> Result:
-    """Do a whole job, as the command of that name does: ``run("randwire/digits", {"trainer.max_epochs": 1})``.
+    """Do a whole job, as the ``run`` command does: search if need be, train, test the best checkpoint, and report.
 
     Args:
         config: A preset's name, a YAML file or a dictionary; or several, of which the later override the earlier.
-        overrides: Options by the names that they have on the command line. With "ckpt_path", a run goes on.
+        overrides: Options by their names on the command line, without the dashes. "ckpt_path" resumes a run.
+
+    Returns:
+        A ``Result`` with the scores, the tested model, and the new folder that holds the checkpoints and the report.
+
+    Example:
+        >>> result = run("randwire/folder", {"data.root": "photos", "trainer.max_epochs": 1, "model.nodes": 5})
+        >>> 0 <= result.results["test/accuracy"] <= 1
+        True
     """
     with quietly():
         return run_job(Job.parse(config, overrides))
@@ -60,7 +68,7 @@ def run_job(job: Job) -> Result:
 
 @stoppable()
 def fit_job(job: Job) -> None:
-    """Only the training of one stage: the first, or that of the checkpoint."""
+    """Train one stage, with no test or report: the first stage, or the one that wrote the job's checkpoint."""
     execution = Execution(job.after_requeue(), alone=True)
     with resuming.saying_how_to_resume("fit", execution.folder), execution.tracked("fit") as tracker:
         execution.fit(tracker)
@@ -96,17 +104,17 @@ class Execution:
             resuming.recover_split(self.model, source, self.stage.config, self.make)
             self._read_data()
             job.method.check(self.job.config, self.model, self.make)
-        self.data = self.make.data(self.stage.config)  # which seeds its order, whatever the check did
+        self.data = self.make.data(self.stage.config)  # reseeds the order of its batches, whatever the check did
         name = job.method.name or class_of(job.config, "model").kind.lower()
         self.folder = folder or RunFolder.create(job.config["trainer"]["default_root_dir"], name)
         self.job.save(self.folder)
 
     def _find_checkpoint(self) -> None:
-        """A folder, or the end of an earlier stage, stands for the point that the run has reached."""
+        """If the job names a run folder, or the last checkpoint of a stage, resume from the run's latest checkpoint."""
         if "study" in (self.folder.saved_config() or {}):
             raise InputError(f"{self.folder.path} is the folder of a study. Go on with it by compare.")
         ends = [self.folder.stage(stage.subfolder).last.absolute() for stage in self.stages]
-        ends += [self.folder.best.absolute()] if self.stages[-1].entry else []  # which may be an earlier stage's
+        ends += [self.folder.best.absolute()] if self.stages[-1].entry else []  # it may be an earlier stage's
         if self.checkpoint is None or self.checkpoint.is_dir() or self.checkpoint.absolute() in ends:
             self.checkpoint = resuming.latest_checkpoint(self.stages, self.folder) or (
                 None if self.checkpoint is None or self.checkpoint.is_dir() else self.checkpoint
@@ -184,7 +192,7 @@ class Execution:
         self._read_data()
 
     def _test(self, trainer: Trainer, checkpoints: Checkpoints) -> tuple[Evaluation, Results]:
-        """Of this stage's best weights."""
+        """Load this stage's best weights, and test them."""
         folder = self.stage_folder
         if best := (folder.best if trainer.strategy.broadcast(folder.best.exists()) else self.checkpoint):
             _load_weights(self.model, best)
@@ -192,7 +200,7 @@ class Execution:
         return evaluation, evaluation.results | checkpoints.best_metrics | costs_of(self.model)
 
     def _deliver(self, trainer: Trainer, checkpoints: Checkpoints, tracker: Tracker) -> Result:
-        """The last stage's model, unless an earlier one competes with it and wins."""
+        """Test and report the job's final model: the last stage's, unless an earlier one competes with it and wins."""
         evaluation, results = self._test(trainer, checkpoints)
         if not self.stage.entry:
             return self._report(trainer, evaluation, results, self.folder, tracker)
@@ -233,7 +241,7 @@ class Execution:
 
 
 def _load_weights(model: AutonetModule, path: Path) -> None:
-    """The best weights, with the split as it is now, which may have gained images since they were saved."""
+    """Load a checkpoint's weights, but keep the model's split, which may have gained images since they were saved."""
     checkpoint, split = read_checkpoint(path), model.spec.split
     checked_header(type(model), checkpoint)
     model.load_state_dict(checkpoint["state_dict"])

@@ -13,7 +13,7 @@ from lightning_autonet.randwire.network import Operation, RandWireConfig, Regime
 
 @dataclass(frozen=True)
 class RandWireBackbone(Backbone):
-    """A RandWire's pooled features.
+    """A RandWire network as the feature extractor of a ``MatchingNetwork``, which gets its pooled features.
 
     Args:
         wiring: The random graph model. By default WattsStrogatz(k=4, p=0.75).
@@ -23,6 +23,11 @@ class RandWireBackbone(Backbone):
         nodes: Nodes N in each stage.
         operation: What every node does to its 3×3 neighbourhood.
         graphs: Each stage's nodes and edges, in place of drawn ones.
+
+    Example:
+        >>> model = MatchingNetwork(RandWireBackbone(ErdosRenyi(p=0.3), channels=16))
+        >>> model(torch.rand(2, 3, 32, 32), torch.tensor([0, 1]), torch.rand(4, 3, 32, 32)).shape
+        torch.Size([4, 2])
     """
 
     wiring: Wiring | None = None

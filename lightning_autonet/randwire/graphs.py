@@ -48,7 +48,21 @@ class Graph:
 
 
 class Wiring(ABC):
-    """A random graph model. Subclass it, or pass any function of ``(nodes, seed)``, to use a model of your own."""
+    """The base of the random graph models that wire a RandWire's stages.
+
+    A subclass writes ``__call__(nodes, seed)``, which returns a networkx graph. A directed graph keeps its directions;
+    otherwise each edge points to its higher node. In Python any such function will do, but YAML can only name a
+    subclass.
+
+    Example:
+        >>> import networkx as nx
+        >>> class Regular(Wiring):
+        ...     def __call__(self, nodes, seed):
+        ...         return nx.random_regular_graph(3, nodes, seed)
+        >>> network = build_randwire(Regular(), channels=8, nodes=8)
+        >>> len(network.stages[0].graph.edges)
+        12
+    """
 
     @abstractmethod
     def __call__(self, nodes: int, seed: int) -> nx.Graph: ...
@@ -56,10 +70,15 @@ class Wiring(ABC):
 
 @dataclass(frozen=True)
 class ErdosRenyi(Wiring):
-    """Joins each pair of nodes independently.
+    """The Erdos-Renyi graph model (ER), which joins each pair of nodes independently.
 
     Args:
         p: Probability of each edge.
+
+    Example:
+        >>> generator = RandWireGenerator(ErdosRenyi(p=0.2))
+        >>> generator.wiring(nodes=32, seed=0).number_of_nodes()
+        32
     """
 
     p: float = 0.2
@@ -73,10 +92,16 @@ class ErdosRenyi(Wiring):
 
 @dataclass(frozen=True)
 class BarabasiAlbert(Wiring):
-    """Each new node joins earlier ones, preferring those with many edges.
+    """The Barabasi-Albert graph model (BA): each new node joins earlier ones, preferring those with many
+    edges.
 
     Args:
         m: Edges that each new node brings, and the number of unlinked nodes at the start.
+
+    Example:
+        >>> generator = RandWireGenerator(BarabasiAlbert(m=5))
+        >>> generator.wiring(nodes=32, seed=0).number_of_edges()  # m × (nodes − m)
+        135
     """
 
     m: int = 5
@@ -94,11 +119,16 @@ class BarabasiAlbert(Wiring):
 
 @dataclass(frozen=True)
 class WattsStrogatz(Wiring):
-    """A ring whose edges are rewired at random.
+    """The Watts-Strogatz graph model (WS): a ring whose edges are rewired at random. It did best in the paper.
 
     Args:
         k: Neighbours of each node in the ring; even.
         p: Probability that an edge is rewired.
+
+    Example:
+        >>> generator = RandWireGenerator(WattsStrogatz(k=4, p=0.75))
+        >>> generator.wiring(nodes=32, seed=0).number_of_edges()  # nodes × k / 2
+        64
     """
 
     k: int = 4

@@ -19,6 +19,10 @@ def draw(thing: AutonetModule | Architecture | str | Path, path: str | Path) -> 
         thing: A module, an Architecture, a checkpoint, an architecture file, or "enas-micro", "enas-macro" or
             "enas-ptb".
         path: The picture to write. Its ending chooses SVG, PNG or PDF.
+
+    Example:
+        >>> draw("enas-ptb", "cell.svg").name
+        'cell.svg'
     """
     path = output_path(path, [thing] if isinstance(thing, str | Path) else [])
     if isinstance(thing, str | Path):

@@ -45,9 +45,13 @@ def write_report(model: AutonetModule, data: LightningDataModule, path: str | Pa
     """Test a model, write its report as one HTML page, and return the page's path. The model stays as it is.
 
     Args:
-        model: Any module of this package, or of your own on its base.
-        data: A DataModule, ours or your own, with test data.
+        model: Any module of this package, or your own subclass of ``AutonetModule``.
+        data: Any DataModule that has test data.
         path: The page to write.
+
+    Example:
+        >>> write_report(load("model.ckpt"), ImageDataModule(root="photos"), "report.html").name
+        'report.html'
     """
     if not isinstance(data, LightningDataModule):
         raise InputError("A report needs a DataModule. Make one with LightningDataModule.from_datasets(test_dataset=).")
@@ -140,7 +144,7 @@ def _mistake(predictions: Predictions, place: int) -> Mistake:
 
 
 def _thumbnail(file: str | None, pixels: np.ndarray) -> Image.Image:
-    """From the file, which has more detail, if that is an ordinary picture; otherwise what the network was given."""
+    """Make a thumbnail from the file if it is an ordinary picture, and otherwise from what the network was given."""
     picture = None
     with suppress(InputError):
         picture = file and read_picture(file, THUMBNAIL_SIDE)

@@ -15,53 +15,91 @@ from lightning_autonet.enas.spaces.cost import Cost
 
 
 class SearchSpace(ABC):
-    """A family of networks. In a subclass that is a frozen dataclass, retraining can change the fields."""
+    """A family of networks for ``ENASSearch`` to choose from. Subclass it to search a family of your own.
+
+    One member of the family is called a child. It is described by its ``choices``: a dictionary with a value for each
+    decision, by name. A subclass writes three methods:
+
+    - ``steps`` lists the decisions, as ``Choice``, ``Link`` and ``Skips``, with any ``Anchor`` that they point at.
+    - ``shared_network`` builds one network with the weights of all children, which can run any of them.
+    - ``network`` builds one child alone, for retraining.
+
+    The controller, budgets and ``compare`` need nothing more. Make the subclass a frozen dataclass, so that
+    ``build_with`` can change its fields for retraining. For language models set ``text = True``, and have the networks
+    map ``tokens, state`` to ``logits, state``. A file cannot hold your class, so pass it again as ``space`` when you
+    load a checkpoint or an architecture.
+
+    Example:
+        >>> class KernelSpace(SearchSpace):
+        ...     def steps(self):
+        ...         return [Choice("kernel", ("1", "3", "5"))]
+        ...
+        ...     def shared_network(self, spec):
+        ...         return OneLayer(spec, ["1", "3", "5"])
+        ...
+        ...     def network(self, spec, choices):
+        ...         return OneLayer(spec, [choices["kernel"]])
+        >>> class OneLayer(nn.Module):
+        ...     def __init__(self, spec, sizes):
+        ...         super().__init__()
+        ...         self.sizes, self.normalize = sizes, Normalize(spec)
+        ...         self.convs = nn.ModuleDict({size: nn.Conv2d(spec.in_channels, 16, int(size)) for size in sizes})
+        ...         self.classifier = nn.Linear(16, spec.num_classes)
+        ...
+        ...     def forward(self, images, choices=None):
+        ...         conv = self.convs[choices["kernel"] if choices else self.sizes[0]]
+        ...         return self.classifier(conv(self.normalize(images)).relu().mean((2, 3)))
+        >>> search = ENASSearch(KernelSpace(), controller_updates=1, cost_tolerance=None)
+        >>> Trainer(max_epochs=1).fit(search, ImageDataModule("digits"))
+        >>> search.derive().choices
+        {'kernel': '...'}
+    """
 
     text: ClassVar[bool] = False  # whether its networks are language models, not image classifiers
     lr: ClassVar[float | None] = None  # the default learning rate, if its networks need their own
 
     @abstractmethod
     def steps(self) -> Sequence[Step]:
-        """What the controller is asked, in order."""
+        """List what the controller is asked, in order."""
 
     @abstractmethod
     def shared_network(self, spec: DataSpec) -> nn.Module:
-        """The weights of all children. ``forward(inputs, choices=...)`` runs one child, and touches no other's."""
+        """Build the weights of all children. ``forward(inputs, choices=...)`` must run one child, and use no others."""
 
     @abstractmethod
     def network(self, spec: DataSpec, choices: Choices) -> nn.Module:
-        """One child on its own, with fresh weights."""
+        """Build one child on its own, with fresh weights. Its ``forward`` is called without ``choices``."""
 
     def initialized(self, spec: DataSpec, choices: Choices | None) -> nn.Module:
-        """A child, or the shared network, with the weights that a new training starts from."""
+        """Build a child, or with None the shared network, for a new training. Override it to load starting weights."""
         return self.shared_network(spec) if choices is None else self.network(spec, choices)
 
     def cost(self, spec: DataSpec, choices: Choices) -> Cost | None:
-        """A child's cost, if the space can tell it without building the child."""
+        """Optional, for speed: compute a child's cost without building it. By default it is built and counted."""
         return None
 
     def whole(self) -> Choices | None:
-        """The child that contains all others, if there is one."""
+        """Optional: return the choices of the child that contains all others, if there is one."""
         return None
 
     def input_side(self, choices: Choices | None = None) -> int | None:
-        """The side that a child, or the largest one, brings all images to, if it does."""
+        """Optional: if children resize their input to a square, return its side; without ``choices``, the largest."""
         return None
 
     def decisions(self) -> list[Decision]:
         return [step for step in self.steps() if not isinstance(step, Anchor)]
 
     def random_choices(self, rng: random.Random) -> Choices:
-        """A child drawn uniformly."""
+        """Draw a child uniformly."""
         return {decision.name: decision.draw(rng) for decision in self.decisions()}
 
     def mutated(self, choices: Choices, rng: random.Random) -> Choices:
-        """The child with one choice changed, if it has any to make."""
+        """Return ``choices`` with one of them changed at random, if any has an alternative."""
         changes = [{d.name: value} for d in self.decisions() for value in d.neighbours(choices[d.name])]
         return choices | rng.choice(changes or [{}])
 
     def cheapest(self, cost: Callable[[Choices], float]) -> Choices:
-        """The child that costs least. Improving one decision at a time finds it if their costs add up."""
+        """Find the child of least ``cost``. This improves one decision at a time, which is exact if costs add up."""
         best, before = self.random_choices(random.Random(0)), None
         while best != before:
             before = best

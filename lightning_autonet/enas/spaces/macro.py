@@ -27,13 +27,18 @@ Layer = tuple[str, tuple[int, ...]]  # the operation, and the skips: 0 is the st
 
 @dataclass(frozen=True)
 class MacroSpace(SearchSpace):
-    """A chain of layers, each with its own operation and with skip connections from any earlier ones.
+    """ENAS's macro space: a chain of layers, each with its own operation and skip connections from earlier ones.
 
     Args:
         layers: Number of layers. The resolution halves after each of the first two thirds.
         channels: Width of the layers. In retraining it doubles whenever the resolution halves.
         dropout: Dropout before the classifier.
         full_convolutions: In retraining, build separable operations as full convolutions, as the authors' code does.
+
+    Example:
+        >>> search = ENASSearch(MacroSpace(layers=3, channels=16))
+        >>> [decision.name for decision in search.space.decisions()]
+        ['layer0.op', 'layer1.op', 'layer1.skips', 'layer2.op', 'layer2.skips']
     """
 
     layers: int = 12
@@ -70,11 +75,11 @@ class MacroSpace(SearchSpace):
         return MacroNetwork(self, spec, choices)
 
     def reductions(self) -> tuple[int, int]:
-        """The layers after which the resolution halves."""
+        """Return the indices of the two layers after which the resolution halves."""
         return self.layers // 3 - 1, 2 * (self.layers // 3) - 1
 
     def cost(self, spec: DataSpec, choices: Choices) -> Cost:
-        """The parts of MacroNetwork and FixedLayer, added up."""
+        """Add up the costs of the parts that a child's ``MacroNetwork`` would have."""
         total, size = stem_cost(spec, self.channels)
         parts, chain, channels = [total], self.chain(choices), self.channels
         for index, (name, skips) in enumerate(chain):
@@ -83,7 +88,7 @@ class MacroSpace(SearchSpace):
             if index:
                 merged = (len(skips) + 1) * channels
                 parts.append(part_cost((merged, *size), relu_conv_bn, merged, channels))
-            if index in self.reductions():  # every earlier output has one, but it runs only if something reads it
+            if index in self.reductions():  # each earlier output has a reduction, which runs only if it is read later
                 read = {index + 1}.union(*(later_skips for _, later_skips in chain[index + 1 :]))
                 running = sum(j in read for j in range(index + 2))
                 reduction = part_cost((channels, *size), FactorizedReduction, channels, 2 * channels)
@@ -113,7 +118,7 @@ class SharedLayer(nn.Module):
 
     def forward(self, x: Tensor, name: str, skips: list[Tensor]) -> Tensor:
         x = self.operations[name](x)
-        return self.merge(add_up(x if name.endswith("pool") else x.relu_(), *skips))  # pools keep ReLU's sign
+        return self.merge(add_up(x if name.endswith("pool") else x.relu_(), *skips))  # a pool's input has had a ReLU
 
 
 class FixedLayer(nn.Module):

@@ -29,13 +29,23 @@ Weights = Mapping[str, Tensor]
 
 @dataclass(frozen=True)
 class PretrainedSpace(SearchSpace):
-    """A pretrained network's image size, the inner width of each block or none, and the widths of its head.
+    """The smaller networks inside a pretrained one, for finding the most accurate of them within a budget.
+
+    The search chooses the image size, how many of each block's inner channels to keep or whether to skip the block, and
+    the widths of the last layers. The pretrained weights are the shared weights, and are downloaded when a network is
+    first built.
 
     Args:
         backbone: A MobileNetV2, MobileNetV3, EfficientNet or ResNet, by its name in timm.
         max_size: The largest image side to choose. By default 128, or in a run what suits the images.
         weights: A file of timm's weights for it, in place of downloading them.
         pretrained: False starts from random weights.
+
+    Example:
+        >>> space = PretrainedSpace("mobilenetv3_small_100.lamb_in1k", max_size=64)
+        >>> search = ENASSearch(space, max_macs=2e6)
+        >>> space.decisions()[0].options  # the image sizes to choose from
+        ('32', '48', '64')
     """
 
     lr: ClassVar[float | None] = 1e-3
@@ -58,7 +68,7 @@ class PretrainedSpace(SearchSpace):
         return [Choice("image_size", tuple(map(str, self.sides()))), *_anatomy(self.backbone).steps]
 
     def whole(self, side: int | None = None) -> Choices:
-        """The child that keeps everything."""
+        """Return the choices that keep everything, at this image side or else the largest."""
         return {step.name: ALL for step in self.steps()} | {"image_size": str(side or self.sides()[-1])}
 
     def cheapest(self, cost: Callable[[Choices], float]) -> Choices:
@@ -98,12 +108,16 @@ class PretrainedSpace(SearchSpace):
 
 @cache
 def kept(count: int, option: str) -> int:
-    """Processors work on channels in eights."""
+    """Return how many of ``count`` channels an option keeps: a multiple of eight, which processors run fastest."""
     return count if option == ALL else min(count, max(8, 8 * round(count * Fraction(option) / 8)))
 
 
 class SharedNetwork(PretrainedNetwork):
-    """A child keeps the most important channels of each group, so a narrower one lies inside a wider one."""
+    """The whole network, which can run any child.
+
+    A child keeps the most important channels of each group, so a narrower child's weights are a subset of a wider
+    one's.
+    """
 
     def __init__(self, model: nn.Module, side: int) -> None:
         super().__init__(model, side)
@@ -111,7 +125,7 @@ class SharedNetwork(PretrainedNetwork):
         self.reset_importance()
 
     def reset_importance(self) -> None:
-        """Until gradients say more, a channel matters as much as its weights are large."""
+        """Rank channels by the size of their weights, scaled down so that ``note_importance`` soon outweighs it."""
         for number, group in enumerate(self.groups):
             norms = self._by_channel(group, lambda weight: weight.square()).sqrt()
             self.register_buffer(f"importance{number}", _as_shares(norms) / 100)
@@ -120,14 +134,14 @@ class SharedNetwork(PretrainedNetwork):
         return values(self.get_submodule(group.readers[-1]).weight).detach().transpose(0, 1).flatten(1).sum(1)
 
     def note_importance(self) -> None:
-        """After a backward pass of the whole network: |weight × gradient| says how the loss needs each channel."""
+        """After a backward pass of the whole network, add each channel's effect on the loss: weight × gradient."""
         for number, group in enumerate(self.groups):
             if self.get_submodule(group.readers[-1]).weight.grad is not None:  # type: ignore[union-attr]
                 change = self._by_channel(group, lambda weight: weight * weight.grad).abs()
                 self.get_buffer(f"importance{number}").add_(_as_shares(change))
 
     def forward(self, images: Tensor, choices: Choices | None = None, *, is_cut: bool = False) -> Tensor:
-        """One child; by default the whole network."""
+        """Run one child, by default the whole network. ``is_cut`` marks the inner call, with the child's weights."""
         choices = choices or {}
         if is_cut:
             skipped = [name for name, option in choices.items() if option == SKIP]
@@ -136,7 +150,7 @@ class SharedNetwork(PretrainedNetwork):
         return functional_call(self, weights, (images, choices), {"is_cut": True}, tie_weights=False)
 
     def _cut_weights(self, choices: Choices) -> dict[str, Tensor]:
-        """The child's part of each tensor that it does not use whole. Depthwise layers are told their new width."""
+        """Return the child's slice of each tensor that it narrows, and set ``groups`` of depthwise layers to match."""
         cut: dict[str, Tensor] = {}
         for number, group in enumerate(self.groups):
             if (option := choices.get(group.decision, ALL)) == SKIP:
@@ -161,7 +175,7 @@ class SharedNetwork(PretrainedNetwork):
         return cut
 
     def child(self, choices: Choices) -> PretrainedNetwork:
-        """This network, cut down for good to one dense child."""
+        """Cut the layers down to one child, and return it as a plain network. This network is unusable afterwards."""
         with torch.no_grad():
             weights = self._cut_weights(choices)
         for name, tensor in weights.items():
@@ -210,7 +224,7 @@ class _Anatomy:
         self._pixels: dict[int, dict[nn.Module, int]] = {}
 
     def pixels(self, side: int) -> dict[nn.Module, int]:
-        """Of each convolution's and linear layer's output."""
+        """Return the number of output pixels of each convolution and linear layer, for images of this side."""
         if side not in self._pixels:
             self.network.side = side
             shapes = output_shapes(self.network, torch.zeros(1, 3, side, side))
@@ -248,6 +262,6 @@ def _block_cost(backbone: str, side: int, name: str, option: str | None) -> Cost
 
 @cache
 def _head_cost(backbone: str, side: int, features: str | None, head: str | None, classes: int) -> Cost:
-    """With the stem, which every child has."""
+    """Return the cost of everything but the blocks, which includes the stem."""
     parts = ("stem", "features", "head", "classifier")
     return _anatomy(backbone).cost(side, parts, {"features": features, "head": head}, classes)
