@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except BrokenPipeError:  # as after `| head`
         _discard_output()
         raise SystemExit(1) from None
-    except OSError as error:  # in a library's own files, or in redirected output
+    except OSError as error:  # a disk error in a library's own files, or in redirected output
         if error.errno not in DISK_ERRORS:
             raise
         _discard_output()
@@ -33,13 +33,13 @@ def _answer(arguments: list[str]) -> None:
     elif arguments == ["presets"]:
         presets()
     else:
-        from lightning_autonet.cli.app import run_command_line  # which takes seconds
+        from lightning_autonet.cli.app import run_command_line  # imported late, since it takes seconds
 
         run_command_line(arguments)
 
 
 def _discard_output() -> None:
-    """What cannot be written would make Python fail again as it exits."""
+    """Drop any output that cannot be written, or else Python would fail on it again as it exits."""
     try:
         sys.stdout.flush()
     except OSError:

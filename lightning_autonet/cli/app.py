@@ -54,7 +54,7 @@ def _lightning_command(name: Any, job: Job, verbose: bool = True, **_: Any) -> N
     return fit_job(job) if name == "fit" else score_job(job, name, verbose)
 
 
-Command = Callable[..., list[Path] | None]  # which may return the files that it wrote, for --wandb
+Command = Callable[..., list[Path] | None]  # it may return the files that it wrote, for --wandb to upload
 LIGHTNING_COMMANDS = ("fit", "validate", "test", "predict")
 JOB_COMMANDS: dict[str, Command] = {"run": run, "compare": compare, "derive": tools.derive, "damage": tools.damage}
 JOB_COMMANDS |= {name: partial(_lightning_command, name) for name in LIGHTNING_COMMANDS}
@@ -112,7 +112,7 @@ class AutonetCLI(LightningCLI):
         self.config["seed_everything"] = False  # a job seeds itself, and the other commands draw nothing
 
     def instantiate_classes(self) -> None:
-        """Commands make what they need from the job, some of it several times."""
+        """Do nothing: each command makes the objects that it needs from the job, some of them several times."""
 
     def run_command(self) -> None:
         name = self.config["command"]
@@ -130,7 +130,11 @@ class AutonetCLI(LightningCLI):
 
 
 def _add_plain_options(parser: LightningArgumentParser, command: Command) -> list[str]:
-    """A switch needs no value. Several backbones need no brackets, and a second --backbone adds to the first."""
+    """Add the options of a command that takes no job, and return their names.
+
+    Unlike with jsonargparse's defaults, a switch needs no value, and ``estimate`` takes several backbones without
+    brackets or by repeating --backbone.
+    """
     about = {entry.arg_name: entry.description for entry in docstring_parser.parse(command.__doc__ or "").params}
     switches = [name for name, parameter in signature(command).parameters.items() if parameter.default is False]
     lists = ["backbone"] if command is serving.estimate else []

@@ -222,7 +222,7 @@ def _model(
 
 
 def _files_in(*names: str | None) -> Iterator[str | Path]:
-    """Each that is a file, and the images and checkpoints of each that is a folder."""
+    """Yield the named files, and the images and checkpoints in the named folders: what no output may replace."""
     for path in (Path(name).expanduser() for name in names if name):
         yield from read_tree(path, (*IMAGE_SUFFIXES, ".ckpt")).all_files if path.is_dir() else [path]
 
@@ -240,7 +240,7 @@ def _rows(predictions: Iterable[Prediction], has_similarity: bool, failures: lis
 
 
 def _print(lines: Iterable[str]) -> None:
-    """A redirected table has the bytes of --output, whatever the locale. Its reader may stop early, as head does."""
+    """Print CSV lines. If redirected, they are UTF-8 whatever the locale, and the reader may stop early (``head``)."""
     if sys.stdout.isatty() or not hasattr(sys.stdout, "buffer"):
         sys.stdout.writelines(map(printable, lines))
         return

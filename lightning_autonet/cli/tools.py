@@ -110,7 +110,7 @@ def damage(job: Job, ckpt_path: str, output: str = "damage.csv", max_batches: in
 
 
 def _announce(lines: list[str], *outputs: Path | None) -> list[Path]:
-    """Print the lines and the outputs' names. It returns the ordinary files."""
+    """Print the lines and the outputs' names, and return those outputs that are ordinary files and not pipes."""
     written = [path for path in outputs if path]
     with _printing_clear_of(*written):
         say(*lines, f"Wrote {' and '.join(map(str, written))}")
@@ -118,7 +118,7 @@ def _announce(lines: list[str], *outputs: Path | None) -> list[Path]:
 
 
 def _printing_clear_of(*outputs: Path) -> AbstractContextManager[object]:
-    """An output that is a pipe may be standard output itself."""
+    """Print to standard error inside the block if any output is a pipe, since that may be standard output itself."""
     return redirect_stdout(sys.stderr if any(map(is_stream, outputs)) else sys.stdout)
 
 
@@ -131,7 +131,7 @@ def _inputs(job: Job) -> Iterator[str | Path | None]:
 
 
 def _ready(job: Job, ckpt_path: str, wanted: type[Module]) -> tuple[Module, LightningDataModule]:
-    """The checkpoint's module on the configured device, and data that suits it."""
+    """Return the checkpoint's module on the configured device, and the job's data, prepared to suit it."""
     make = ObjectFactory()
     model, data, config = model_and_data(job, make)
     if not isinstance(model, wanted):

@@ -1,4 +1,4 @@
-"""How one method's network becomes another's feature extractor, although they never import each other."""
+"""The interface by which ENAS and RandWire lend their networks to Matching Networks, with no import between them."""
 
 from abc import ABC, abstractmethod
 from typing import Self
@@ -13,12 +13,12 @@ class Backbone(ABC):
 
     @abstractmethod
     def build(self, spec: DataSpec) -> nn.Module:
-        """A network with its first weights, from images to features."""
+        """Build a network from images to features, with the weights that training starts from."""
 
     def self_contained(self) -> Self:
-        """The same backbone in plain values that depend on no file and no random draw, for a checkpoint to hold."""
+        """Return an equal backbone that needs no architecture file and no random draw, for a checkpoint to hold."""
         return self
 
     def without_weights(self) -> Self:
-        """The same layers, built with no download and no other file: a checkpoint has their weights."""
+        """Return a backbone with the same layers that reads no weights, for when a checkpoint will supply them."""
         return self

@@ -13,7 +13,7 @@ TOKENS = ("tokens", "input_ids", "input", "inputs", "x")
 
 
 def parts_of(batch: Any, *names: Sequence[str]) -> list[Any]:
-    """A tuple's entries, or a dictionary's under the first that it has of each of ``names``."""
+    """Return a batch's parts as a list. For a dictionary, each of ``names`` lists the keys that one part may have."""
     if isinstance(batch, Tensor):
         return [batch]
     if not isinstance(batch, Mapping):
@@ -24,7 +24,7 @@ def parts_of(batch: Any, *names: Sequence[str]) -> list[Any]:
 
 
 def images_in(batch: Any) -> Tensor | None:
-    """The first entry that is shaped [..., batch, channels, height, width]."""
+    """Find a batch's images: its first entry that is shaped [..., batch, channels, height, width], or else None."""
     entries = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else [batch]
     named = [batch[name] for name in IMAGES if name in batch] if isinstance(batch, Mapping) else []
     return next((entry for entry in (*named, *entries) if isinstance(entry, Tensor) and entry.ndim >= 4), None)

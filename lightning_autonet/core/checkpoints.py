@@ -29,7 +29,7 @@ Module = TypeVar("Module", bound="AutonetModule")
 
 
 def read_checkpoint(source: Source) -> dict[str, Any]:
-    """Its tensors are on the CPU."""
+    """Read a checkpoint that this package wrote, with its tensors on the CPU."""
     try:
         with _opened(source) as file:
             try:
@@ -53,7 +53,7 @@ def _opened(source: Source) -> typing.ContextManager[Any]:
 
 
 def header_of(checkpoint: Any, name: str = "The checkpoint") -> dict[str, Any]:
-    """Our entry in a checkpoint: the format, the kind of module, and the training state beyond Lightning's."""
+    """Return this package's entry in a checkpoint: the format, the kind of module, and any extra training state."""
     if not isinstance(checkpoint, dict) or KEY not in checkpoint:
         raise InputError(f"{name} was not written by lightning_autonet. Use a file from a run's checkpoints folder.")
     header = checkpoint[KEY]
@@ -63,7 +63,7 @@ def header_of(checkpoint: Any, name: str = "The checkpoint") -> dict[str, Any]:
 
 
 def checked_header(cls: type["AutonetModule"], checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The header of a checkpoint for ``cls``, whose config is brought up to the present format."""
+    """Return the header, after checking that the checkpoint is for ``cls``. A format 1 config is upgraded in place."""
     header, state = header_of(checkpoint), checkpoint["state_dict"]
     if header["kind"] != cls.kind:
         raise InputError(f"The checkpoint is of {header['kind']}, not {cls.kind}. Load it with {header['kind']}.")
@@ -99,7 +99,7 @@ def decode_config(state: Tensor, fine_tuned: bool = False) -> dict[str, Any]:
 
 
 def restore_config(module: "AutonetModule", config: dict[str, Any]) -> None:
-    """Give the module the layers that the weights after this config are for."""
+    """Apply a saved config, and rebuild the module's layers if need be, so that the weights saved with it will fit."""
     shape, structure = module.spec.shape, json.loads(json.dumps(module.get_config()["structure"]))
     module.set_config(config)
     module.fine_tuning = False
@@ -113,6 +113,7 @@ def restore_config(module: "AutonetModule", config: dict[str, Any]) -> None:
 
 
 def take_network(module: "AutonetModule", source: Source) -> None:
+    """Load only a checkpoint's network into the module, for fine-tuning."""
     checkpoint = read_checkpoint(source)
     checked_header(type(module), checkpoint)
     state = checkpoint["state_dict"]
@@ -129,7 +130,11 @@ def take_network(module: "AutonetModule", source: Source) -> None:
 
 
 def keep_arguments(module: "AutonetModule", **objects: Any) -> None:
-    """After ``save_hyperparameters``: put plain values in place of these arguments, and of any dataclass."""
+    """Make the saved hyperparameters plain values. Call it after ``save_hyperparameters``.
+
+    ``objects`` are further arguments to save. Any of them that cannot be made plain is named in ``own_objects``, and
+    has to be passed again when the checkpoint is loaded.
+    """
     module.own_objects = [name for name, value in objects.items() if not _is_plain(plain_value(value))]
     for hyperparameters in (module.hparams, private.logged_hyperparameters(module)):
         plain = plain_arguments(module, dict(hyperparameters) | objects)

@@ -18,7 +18,7 @@ def say(*lines: str) -> None:
 
 
 def printable(text: str) -> str:
-    """A name from the user's disk must neither steer the terminal nor fail in its encoding."""
+    """Escape control characters, and any that the terminal cannot encode. The text may hold a user's file names."""
     encoding = sys.stdout.encoding or "utf-8"
     visible = "".join(letter if letter >= " " or letter == "\n" else repr(letter)[1:-1] for letter in text)
     return visible.encode(encoding, "backslashreplace").decode(encoding)

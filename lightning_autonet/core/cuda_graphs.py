@@ -19,15 +19,16 @@ from torch.func import functional_call
 from lightning_autonet.core import kernels, private
 
 Inputs = Sequence[Tensor | None]
-PASSES_BEFORE_RECORDING = 3  # of one kind, since recording costs about as much as three
+PASSES_BEFORE_RECORDING = 3  # of one kind; a recording costs about as much as three passes
 MOST_RECORDINGS = 8
-MOST_MEMORY_SHARE = 0.25  # a recording keeps its activations' memory, and a job this large has kernels that are long
-# Python does not run in a replay. The layers of these packages never draw in it, or branch on a tensor's value.
+# A recording holds on to its activations' memory. A job that needs more than this share has long kernels anyway.
+MOST_MEMORY_SHARE = 0.25
+# A replay runs no Python. Layers from these packages never draw random numbers in Python or branch on a tensor.
 REPLAYABLE = ("torch.nn.", "lightning_autonet.", "timm.layers.", "timm.models._efficientnet_", "timm.models.resnet")
 
 
 class CudaGraphs:
-    """One module's recordings. Whatever a recording could get wrong runs the usual way."""
+    """One module's recordings. Any pass that a recording could get wrong runs the usual way instead."""
 
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
@@ -35,7 +36,7 @@ class CudaGraphs:
         self.recordings: dict[Hashable, Recording] = {}
 
     def __reduce__(self) -> tuple[type, tuple[bool]]:
-        return type(self), (self.enabled,)  # a copy of the module has weights elsewhere
+        return type(self), (self.enabled,)  # a copy's weights are in other memory, so it starts with no recordings
 
     def clear(self) -> None:
         self.passes, self.recordings = Counter(), {}
@@ -54,7 +55,7 @@ class CudaGraphs:
                 vars(network).pop("forward", None)
 
     def _forward(self, network: nn.Module, *inputs: Any, **options: Any) -> Any:
-        del network.forward  # which leaves its own
+        del network.forward  # uncovers the class's own forward
         layers = list(network.modules())
         if options or not _is_replayable(layers, inputs):
             return network.forward(*inputs, **options)
@@ -77,15 +78,16 @@ def _is_replayable(layers: list[nn.Module], inputs: Sequence[Any]) -> bool:
         all(x is None or (isinstance(x, Tensor) and x.is_cuda) for x in inputs)
         and kernels.is_unobserved(inputs[0], *layers)
         and all(type(layer).__module__.startswith(REPLAYABLE) and "forward" not in vars(layer) for layer in layers)
-        and not any(isinstance(layer, nn.RNNBase) for layer in layers)  # which moves its weights when it is lent others
-        and all(vars(layer).get("momentum", 0) is not None for layer in layers)  # or else it reads a count
+        and not any(isinstance(layer, nn.RNNBase) for layer in layers)  # an RNN moves weights that it is lent
+        # None reads a count on the host
+        and all(vars(layer).get("momentum", 0) is not None for layer in layers)
         and next(layers[0].parameters(), None) is not None
         and not torch.is_anomaly_enabled()
     )
 
 
 def _kind_of_pass(layers: list[nn.Module], tensors: list[Tensor], inputs: Inputs) -> Hashable:
-    """All that a recording takes as fixed."""
+    """Return a key of everything that a recording takes as fixed. Passes with equal keys can share a recording."""
     return (
         tuple(x is not None and (x.shape, x.dtype, x.requires_grad) for x in inputs),
         (torch.is_grad_enabled(), torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")),
@@ -134,7 +136,7 @@ class Recording:
         self.outputs = list(outputs) if self.is_tuple else [outputs]
 
     def _run_backward(self) -> None:
-        """The gradients are left in one vector, so that one kernel can copy them all."""
+        """Run the backward pass, and leave all gradients in one vector, so that one kernel can copy them."""
         places = [place for place, source in enumerate(self.sources) if source is not None and source.requires_grad]
         sources: list[Any] = [self.sources[place] for place in places]
         ends = [pair for pair in zip(self.outputs, self.output_grads, strict=True) if pair[0].requires_grad]
@@ -145,7 +147,7 @@ class Recording:
             self.grads = torch.cat([grad.flatten() for grad in used.values()])
 
     def awaits_backward(self) -> bool:
-        """A second replay would overwrite the activations that the first one's backward pass needs."""
+        """Whether the last replay's backward pass is still to come. Another replay would overwrite its activations."""
         return self.last_pass() is not None
 
     def __call__(self, inputs: Inputs) -> Any:

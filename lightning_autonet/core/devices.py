@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
-# Channels-last is quicker, but only these kinds of device get it, each from the first torch that is right in it.
+# Channels-last is quicker, but is used only on these devices, each from the first torch that computes it correctly.
 # Before 2.14, CUDA gives padded average pooling wrong gradients (pytorch/pytorch#188344). On MPS that, and batch
 # normalisation, crash or are wrong (#175189, #175190, #188371).
 CHANNELS_LAST_SINCE = {"cpu": "2.0", "cuda": "2.14"}
@@ -20,12 +20,15 @@ _CHANNELS_LAST = safe_in_channels_last(torch.__version__)
 
 
 def laid_out(images: Tensor) -> Tensor:
-    """Convolutions keep their input's layout, so this decides a whole network's. Weights have the default one."""
+    """Return images in the memory layout that suits their device.
+
+    Convolutions keep their input's layout, so this decides that of the whole network. Weights stay in the default one.
+    """
     is_safe = images.device.type in _CHANNELS_LAST
     # Not `contiguous()`, which leaves the strides of a single channel as they are.
     return images.to(memory_format=torch.channels_last if is_safe else torch.contiguous_format)
 
 
 def sent_to(device: torch.device | None, tensor: Tensor) -> Tensor:
-    """A copy to ``device``, for which the host does not wait where that is safe."""
+    """Move a tensor to ``device``, without blocking where that is safe."""
     return tensor.to(device, non_blocking=device is not None and device.type in ASYNCHRONOUS)

@@ -27,7 +27,7 @@ def new_figure(width: float, height: float) -> "Figure":
 
 
 def literal(text: str) -> str:
-    """A label that matplotlib will not read as mathematics."""
+    """Escape a label, so that matplotlib does not read it as mathematics."""
     return text.replace("$", r"\$")
 
 
@@ -45,7 +45,7 @@ def as_svg(figure: "Figure") -> str:
 
 
 def _layout(graph: nx.DiGraph) -> dict[Any, tuple[float, int]]:
-    """Each node one row below its lowest input, and as near to its inputs' columns as its row allows."""
+    """Place each node one row below its lowest input, and as near to its inputs' columns as its row allows."""
     places: dict[Any, tuple[float, int]] = {}
     for row, nodes in enumerate(nx.topological_generations(graph)):
         ordered = sorted(nodes, key=lambda node: fmean([places[source][0] for source in graph.pred[node]] or [0]))
@@ -54,7 +54,7 @@ def _layout(graph: nx.DiGraph) -> dict[Any, tuple[float, int]]:
 
 
 def draw_graphs(graphs: dict[str, nx.DiGraph], column_inches: float = 0.95) -> "Figure":
-    """Side by side under their titles. Nodes may have a ``label`` and a ``color``, and edges a ``width``."""
+    """Draw graphs side by side, by title. Nodes may have a ``label`` and a ``color``, and edges a ``width``."""
     layouts = [_layout(graph) for graph in graphs.values()]
     widths = [2 * max(x for x, _ in places.values()) + 2 for places in layouts]
     rows = max(1 - y for places in layouts for _, y in places.values())
@@ -76,9 +76,8 @@ def _draw_graph(axes: "Axes", graph: nx.DiGraph, places: dict[Any, tuple[float, 
     for number, (source, target, width) in enumerate(graph.edges(data="width", default=1.0)):
         (x0, y0), (x1, y1) = places[source], places[target]
         side = (-1) ** number if x0 + x1 == 0 else 1 if x0 + x1 < 0 else -1
-        bend = (
-            0 if y0 - y1 == 1 else side * min(0.45, 1.6 / (y0 - y1) ** 0.6) * (1 if x0 == x1 else 0.4)
-        )  # round the rows between
+        # A long edge curves, to pass the rows in between.
+        bend = 0 if y0 - y1 == 1 else side * min(0.45, 1.6 / (y0 - y1) ** 0.6) * (1 if x0 == x1 else 0.4)
         arrow = {"arrowstyle": "-|>", "connectionstyle": f"arc3,rad={bend}", "color": "#666666", "linewidth": width}
         ends = {"patchA": boxes[source], "patchB": boxes[target], "mutation_scale": 8}
         axes.annotate("", (x1, y1), (x0, y0), arrowprops=arrow | ends, zorder=1)

@@ -1,4 +1,4 @@
-"""Reading what people save, and writing files that are either whole or absent."""
+"""Reading text, JSON and YAML defensively, and writing files that are either whole or absent."""
 
 import csv
 import io
@@ -22,7 +22,7 @@ MAX_VALUES = 1_000_000  # YAML aliases can make a small file stand for billions
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Around anything that writes to ``path``."""
+    """Turn an ``OSError`` inside the block into an ``InputError`` that says ``path`` cannot be written."""
     try:
         yield
     except OSError as error:
@@ -32,7 +32,10 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to, whose content ``path`` gets once the block has succeeded. Links and pipes stay."""
+    """Yield a temporary path to write to, and move its content to ``path`` only if the block succeeds.
+
+    If ``path`` is a link or a pipe, the content goes through it, and it is not replaced.
+    """
     with writing(path):
         if is_stream(path):
             with tempfile.TemporaryDirectory() as scratch:
@@ -57,7 +60,7 @@ def is_stream(path: Path) -> bool:
 
 
 def output_path(name: str | Path, inputs: Iterable[str | Path | None] = ()) -> Path:
-    """The path to write, refused before any work is done if it cannot be written or would replace an input."""
+    """Return the path of an output, after checking that it can be written and is none of the ``inputs``."""
     path = Path(name).expanduser()
     with writing(path):
         if path.is_dir() or str(name).endswith(("/", os.sep)):
@@ -92,7 +95,7 @@ def csv_lines(rows: Iterable[Sequence[Any]]) -> Iterator[str]:
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
-    """File names that are not UTF-8 keep their bytes."""
+    """Write rows as UTF-8. File names in them that are not valid UTF-8 keep their original bytes."""
     with replacing(path) as partial, partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
         file.writelines(csv_lines(rows))
 
@@ -105,13 +108,13 @@ def write_records(path: Path, records: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def spreadsheet_text(text: str) -> str:
-    """A CSV cell that a spreadsheet will not run as a formula. Plain numbers stay as they are."""
+    """Escape a CSV cell that a spreadsheet would run as a formula. Plain numbers stay as they are."""
     risky = text.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[+-]\d+(\.\d+)?", text)
     return f"'{text}" if risky else text
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or the UTF-16 that Windows calls Unicode."""
+    """Read a file in UTF-8, or in the UTF-16 that Windows calls Unicode."""
     try:
         content = path.read_bytes()
         return content.decode(json.detect_encoding(content))
@@ -139,7 +142,7 @@ def read_json(path: Path) -> Any:
 
 
 class _LoaderWithoutRepeats(yaml.SafeLoader):
-    """PyYAML would keep only the last of two sections of one name."""
+    """Refuses a repeated key, of which PyYAML would silently keep only the last value."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node, seen = super().compose_mapping_node(anchor), set()

@@ -7,7 +7,7 @@ from lightning_autonet.core.preprocessing import Preprocessing
 
 
 def upgraded_spec(spec: dict[str, Any], fine_tuned: bool) -> dict[str, Any]:
-    """Format 1 always cropped and always read eight bits, and it did not list its images."""
+    """Convert a saved spec, if it has format 1: that always cropped, always read eight bits, and listed no images."""
     if "shown_size" not in spec:
         return spec
     spec = dict(spec)
@@ -19,7 +19,7 @@ def upgraded_spec(spec: dict[str, Any], fine_tuned: bool) -> dict[str, Any]:
 
 
 def was_fine_tuned(checkpoint: dict[str, Any]) -> bool:
-    """Batch normalisation has then counted more batches than this training had."""
+    """Whether training began from other weights: batch normalisation has then counted more batches than the loop."""
     state = checkpoint["state_dict"]
     counted = max((int(state[name]) for name in state if name.endswith("num_batches_tracked")), default=0)
     loop = checkpoint.get("loops", {}).get("fit_loop", {})

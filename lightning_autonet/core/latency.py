@@ -28,7 +28,7 @@ def require_onnxruntime() -> None:
 
 
 def measure_latency(network: nn.Module, example: Tensor) -> float:
-    """Milliseconds for ``example``, a batch of one."""
+    """Export the network, and return its milliseconds for an input shaped like ``example``, a batch of one."""
     require_onnxruntime()
     example = torch.rand(example.shape, generator=torch.Generator())
     return time_model(_exported(network, example), example.numpy())
@@ -48,7 +48,7 @@ def time_model(model: bytes, example: np.ndarray) -> float:
 
 
 def _exported(network: nn.Module, example: Tensor) -> bytes:
-    """By tracing, which is ten times as quick as the exporter behind ``export`` and gives onnxruntime the same work."""
+    """Export to ONNX by tracing, which is ten times as quick as ``export`` and gives onnxruntime the same work."""
     network = copy.deepcopy(network).to("cpu", torch.float32)
     file = io.BytesIO()
     with warnings.catch_warnings(action="ignore"), torch.no_grad():

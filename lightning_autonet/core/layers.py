@@ -36,7 +36,7 @@ class ConvBN(nn.Module):
 
     @property
     def has_stock_layers(self) -> bool:
-        """A user may have put others in their place, such as SyncBatchNorm."""
+        """False if a user has swapped in other layers, such as SyncBatchNorm, which the shortcuts must not bypass."""
         return type(self.conv) is nn.Conv2d and type(self.bn) is nn.BatchNorm2d
 
     def forward(self, x: Tensor) -> Tensor:
@@ -55,14 +55,17 @@ def relu_conv_bn(
 
 
 def stem(in_channels: int, channels: int, halvings: int) -> nn.Sequential:
-    """One 3×3 convolution, or one with stride 2 for each halving; each has twice the width of the one before."""
+    """Build a network's first layers: a 3×3 convolution of stride 2 for each halving, or one of stride 1 for none.
+
+    Their widths double up to ``channels``.
+    """
     widths = [max(channels >> later, min(channels, 16)) for later in reversed(range(max(1, halvings)))]
     first = ConvBN(in_channels, widths[0], 3, stride=2 if halvings else 1)
     return nn.Sequential(first, *(relu_conv_bn(before, after, 3, 2, True) for before, after in pairwise(widths)))
 
 
 def add_up(first: Tensor, *others: Tensor) -> Tensor:
-    """``sum`` would make a new tensor for every term."""
+    """Add tensors with a single allocation, where ``sum`` would make a new tensor for every term."""
     total = first + others[0] if others else first
     for x in others[1:]:
         total += x
@@ -77,5 +80,5 @@ def resized(images: Tensor, size: tuple[int, int]) -> Tensor:
 
 
 def classifier(features: int, num_classes: int, bias: bool = True) -> nn.Module:
-    """With no classes the features pass through, which makes the network a backbone."""
+    """Build the last layer. With no classes the features pass through, which makes the network a backbone."""
     return nn.Linear(features, num_classes, bias=bias) if num_classes else nn.Identity()

@@ -43,7 +43,7 @@ class _Peeked:
 
 
 def describe_own_loader(trainer: Trainer, known: DataSpec, stated: "Stated") -> DataSpec:
-    """``known``, with the sizes of the first batch and the classes of a data set such as ImageFolder."""
+    """Fill in ``known`` from the user's training loader: sizes from its first batch, and classes from its data set."""
     loader = private.training_loader(trainer)
     if datamodule := getattr(getattr(loader, "sampler", None), "datamodule", None):  # one of our loaders, on its own
         return datamodule.spec
@@ -63,7 +63,7 @@ def describe_own_loader(trainer: Trainer, known: DataSpec, stated: "Stated") -> 
 
 
 def usable_workers(dataset: object, workers: int) -> int:
-    """0 for a data set that cannot reach them. Workers that are spawned, as on macOS and Windows, get a pickle."""
+    """Return ``workers``, or 0 if they would be spawned (as on macOS and Windows) and the data cannot be pickled."""
     method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     try:
         if workers and method != "fork":

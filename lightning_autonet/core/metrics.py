@@ -26,7 +26,10 @@ class EvaluationMetrics:
     def update(
         self, make: Callable[[], Mapping[str, Metric]], prefix: str, postfix: str, *values: Tensor, group: str = ""
     ) -> None:
-        """Metrics that take other ``values`` under the same prefix and postfix are another ``group``."""
+        """Update the metrics that are logged as prefix + name + postfix, and create them with ``make`` on first use.
+
+        ``group`` keeps apart metrics that share a prefix and a postfix but take different ``values``.
+        """
         key = prefix, postfix, group
         if key not in self.collections:
             metrics: dict[str, Any] = {name: metric.clone() for name, metric in make().items()}
@@ -34,7 +37,11 @@ class EvaluationMetrics:
         self.collections[key].update(*values)
 
     def log_and_reset(self, module: "AutonetModule") -> None:
-        """With several loaders, names end as Lightning's do. The first loader's also stand plain, to be monitored."""
+        """Log every metric, and start afresh.
+
+        With several loaders, names get Lightning's "/dataloader_idx_N". The first loader's are also logged without it,
+        so that ``monitor`` still finds them.
+        """
         several = any("/dataloader_idx_" in postfix for _, postfix, _ in self.collections)
         for (prefix, postfix, _), collection in self.collections.items():
             endings = [postfix, *([f"{postfix}/dataloader_idx_0"] if several and "_idx_" not in postfix else [])]
@@ -90,7 +97,7 @@ class ClassScores(Metric):
 
 
 def wilson(accuracy: float, count: float) -> dict[str, float]:
-    """The ends of Wilson's 95% interval, and half its width. scipy's takes no effective, fractional count."""
+    """Return the ends and half-width of Wilson's 95% interval. Unlike scipy's, it takes a fractional ``count``."""
     spread = Z95**2 / count
     centre = (accuracy + spread / 2) / (1 + spread)
     half = math.sqrt(spread * accuracy * (1 - accuracy) + spread**2 / 4) / (1 + spread)
@@ -98,14 +105,19 @@ def wilson(accuracy: float, count: float) -> dict[str, float]:
 
 
 def effective_count(is_right: np.ndarray, units: np.ndarray) -> float:
-    """How many independent images would tell as much, where those of one unit tend to be right or wrong together."""
+    """Estimate how many independent images a test is worth.
+
+    Images that share a number in ``units``, such as copies or one patient's scans, tend to be right or wrong together.
+    They therefore say less about the accuracy than as many independent images would.
+    """
     units = np.unique(units, return_inverse=True)[1]
     sizes, hits, accuracy = np.bincount(units), np.bincount(units, is_right), is_right.mean()
     least = sizes.sum() ** 2 / (sizes**2).sum()  # if a unit's images always agreed
     if len(sizes) == len(is_right) or len(sizes) < 2 or accuracy in (0, 1):
         return float(least)
     variance = ((hits - accuracy * sizes) ** 2).sum() / sizes.sum() ** 2 * len(sizes) / (len(sizes) - 1)
-    uncertainty = (Z95 / stats.t.ppf(0.975, len(sizes) - 1)) ** 2  # of that variance, as Korn and Graubard allow for
+    # Korn and Graubard's correction for having estimated that variance from few units.
+    uncertainty = (Z95 / stats.t.ppf(0.975, len(sizes) - 1)) ** 2
     return float(np.clip(uncertainty * accuracy * (1 - accuracy) / max(variance, 1e-12), least, len(is_right)))
 
 

@@ -25,7 +25,7 @@ def allow_unused_parameters(trainer: Trainer) -> None:
 
 
 def from_main_process(trainer: Trainer, value: Any) -> Any:
-    """The main process's value, before the Trainer has run. This starts and connects the other processes."""
+    """Broadcast a value before the Trainer has run. Under DDP, this starts and connects the other processes."""
     strategy = trainer.strategy
     if not isinstance(strategy, DDPStrategy) or strategy._start_method != "popen":  # the others will be copies
         return value
@@ -36,7 +36,7 @@ def from_main_process(trainer: Trainer, value: Any) -> Any:
 
 
 def first_to_arrive(key: str, text: str) -> str:
-    """The text of whichever process offers one first. Unlike a broadcast, it waits for no other process."""
+    """Return the text of whichever process offered one first under ``key``. Unlike a broadcast, it never waits."""
     if not (dist.is_available() and dist.is_initialized()):
         return text
     return dist.distributed_c10d._get_default_store().compare_set(key, "", text).decode()
@@ -52,7 +52,7 @@ def keep_from_handling_signals(trainer: Trainer) -> None:
 
 
 def set_received_sigterm(trainer: Trainer, received: bool) -> None:
-    """The Trainer then raises SIGTERMException after its present batch."""
+    """Set the flag that makes the Trainer raise SIGTERMException after its current batch."""
     trainer._signal_connector.received_sigterm = received
 
 
@@ -61,7 +61,10 @@ def cluster_environment(trainer: Trainer) -> Any:
 
 
 def end_ranks(launcher: Any, seconds: float) -> None:
-    """Give the scripts that a launcher started this long to end. Its observer would answer a kill by killing us."""
+    """Wait this long for the processes that a launcher started to end, and kill those that have not.
+
+    They are first taken off the launcher's list, or else its observer would answer their death by killing this process.
+    """
     ranks = [process for process in launcher.procs if isinstance(process, subprocess.Popen)]
     deadline = time.monotonic() + seconds
     for process in ranks:
@@ -78,9 +81,10 @@ def trainer_of(module: LightningModule) -> Trainer | None:
 
 
 def data_of_distant_fit(module: LightningModule) -> list[Any] | None:
-    """The training loaders, validation loaders and DataModule of a ``fit`` that is handing back its workers' weights.
+    """Return the training loaders, validation loaders and DataModule of a ``fit`` that trained in other processes.
 
-    Under ddp_spawn and ddp_fork, no hook runs in the first process, and only the call itself still has them.
+    Under ddp_spawn and ddp_fork no hook runs in the first process. While the trained weights are being loaded back into
+    it, the data can be found only in the stack frame of ``Trainer.fit``. At any other time this returns None.
     """
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not inspect.unwrap(Trainer.fit).__code__:
@@ -113,7 +117,7 @@ def _marks(network: nn.Module) -> tuple[int, ...]:
 
 
 def own_tensors(layers: list[nn.Module]) -> list[Tensor]:
-    """Their parameters and buffers, in a fifth of the time that the public iterators take."""
+    """List the layers' parameters and buffers, in a fifth of the time that the public iterators take."""
     kept = (tensor for layer in layers for tensor in (*layer._parameters.values(), *layer._buffers.values()))
     return [tensor for tensor in kept if tensor is not None]
 
@@ -130,14 +134,14 @@ def training_loader(trainer: Trainer) -> Any:
 
 
 def wrap_training_loader(trainer: Trainer, wrap: Callable[[Callable[[], Any]], Any]) -> Any:
-    """Train on what ``wrap`` makes of a function that gives the loader."""
+    """Replace the training loader with ``wrap(get_loader)``, where ``get_loader()`` gives the original one."""
     source = trainer.fit_loop._data_source
     source.instance = wrap(copy.copy(source).dataloader)
     return source.instance
 
 
 def validation_loader(trainer: Trainer) -> Any:
-    """The same for validation, whether or not the Trainer is going to validate."""
+    """The validation loader that ``fit`` was given, even if the Trainer will not validate; None if there is none."""
     source = trainer.fit_loop.epoch_loop.val_loop._data_source
     return source.dataloader() if source.is_defined() else None
 

@@ -1,4 +1,4 @@
-"""How far training has come, in batches or in time, and what each step does about it."""
+"""How far training has come, in batches or in time, and what every training step shares: seeding and logging."""
 
 import math
 from contextlib import AbstractContextManager
@@ -32,7 +32,7 @@ class Progress:
 
     @property
     def share(self) -> float:
-        """Of the planned training, once the present batch is done. Whichever limit is nearer counts."""
+        """The share of training done after the current batch: by batches or by time, whichever is further along."""
         return min(1.0, max((self.batches + 1) / self.total_batches, self.time_share or 0))
 
 
@@ -54,7 +54,7 @@ def time_share(trainer: Trainer) -> float | None:
 
 
 def step_randomness(module: "AutonetModule") -> AbstractContextManager[None]:
-    """Inside it, dropout depends on the batch's number and the rank alone, and so resumes exactly."""
+    """Seed a training step from the run's seed, the batch's number and the rank, so that dropout resumes exactly."""
     return seeded(module.run_seed, module.progress.batches, module.global_rank, device=module.device)
 
 

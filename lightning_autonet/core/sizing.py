@@ -19,12 +19,12 @@ from lightning_autonet.core.spec import DataSpec, Normalize
 if TYPE_CHECKING:
     from lightning_autonet.core.module import AutonetModule
 
-PLACEHOLDER_CLASSES = 2  # of the head of a network that is looked at before the classes are known
+PLACEHOLDER_CLASSES = 2  # for the head of a network that is built before the classes are known
 
 
 @dataclass(frozen=True)
 class Stated:
-    """What the user says of the data. Whatever is None comes from the data, or from a checkpoint."""
+    """What a module's constructor was told about the data. Whatever is None comes from the data or a checkpoint."""
 
     num_classes: int | None = None
     in_channels: int | None = None
@@ -45,7 +45,7 @@ class Stated:
         return self.described(replace(spec, **{name: size for name, size in sizes.items() if size is not None}))
 
     def described(self, spec: DataSpec) -> DataSpec:
-        """With what is stated about names and preprocessing, neither of which decides a layer."""
+        """Return ``spec`` with the stated class names and preprocessing. Unlike the sizes, these change no layer."""
         if self.class_names and len(self.class_names) == spec.num_classes:
             spec = replace(spec, names=tuple(map(str, self.class_names)))
         if (stated := self.preprocessing) is None:
@@ -70,7 +70,7 @@ def mark_as_trained(network: Any, *_: Any) -> None:
 
 
 def build(module: "AutonetModule") -> None:
-    """For the Trainer's data if there is any, and otherwise for what is known so far."""
+    """Build the network: for the data of a running Trainer, or else for what is known of the data so far."""
     if is_running(module):
         module.fit_to_data()
     if not is_built(module):
@@ -98,14 +98,14 @@ def new_network(module: "AutonetModule") -> nn.Module:
 
 
 def rebuild_in_place(module: "AutonetModule") -> None:
-    """Other layers inside the same ``network`` object."""
+    """Build new layers inside the existing ``network`` object, so that references to it stay valid."""
     layers = vars(new_network(module))
     vars(module.network).clear()
     vars(module.network).update(layers)
 
 
 def data_request(module: Any, stage: Any) -> tuple[DataSpec | None, str, int | None]:
-    """What one of our DataModules has to suit: the spec of a trained model, the stage, and its ``input_side``."""
+    """Return the arguments for a DataModule's ``prepare_for``: the spec if trained, the stage, and ``input_side``."""
     side = getattr(module, "input_side", None)
     if not (isinstance(getattr(module, "spec", None), DataSpec) and module.trained):
         return None, "fit", side
@@ -116,7 +116,11 @@ def data_request(module: Any, stage: Any) -> tuple[DataSpec | None, str, int | N
 
 
 def fit_to_data(module: "AutonetModule") -> DataSpec | None:
-    """It returns what is known of the Trainer's data."""
+    """Make the module and the Trainer's data agree, and return the data's spec if it can be known.
+
+    An untrained network is built for the data. One that is being fine-tuned gets the data's classes. Any other trained
+    network stays as it is, and data that does not suit it is refused.
+    """
     trainer = module.trainer
     model, stage, side = data_request(module, trainer.state.fn)
     is_fitting, datamodule = trainer.state.fn == "fit", trainer.datamodule  # type: ignore[attr-defined]
@@ -177,7 +181,11 @@ def _check_statement(stated: Stated, data: DataSpec) -> None:
 
 
 def _take_data(module: "AutonetModule", data: DataSpec, is_fitting: bool) -> None:
-    """An untrained network is built for the data. One that somebody has already looked at is kept."""
+    """Fit an untrained network to the data.
+
+    The user may have built it early, by reading ``module.network``. It is then rebuilt only if its layout does not suit
+    the data and they have not changed it. Otherwise it just gets the data's classes and normalisation.
+    """
     _check_statement(module.stated, data)
     if is_fitting and module.needs_classes and not data.num_classes:
         raise InputError(f"These loaders do not say how many classes there are. Pass that to {module.kind}().")
@@ -214,7 +222,7 @@ def _is_badly_laid_out(built_for: DataSpec, data: DataSpec) -> bool:
 
 
 def _take_classes(module: "AutonetModule", data: DataSpec) -> None:
-    """For fine-tuning, the layers and the normalisation stay."""
+    """Adopt the data's classes for fine-tuning. The head may be replaced; other layers and the normalisation stay."""
     before = module.spec
     _check_channels(before, data)
     if before.text and data.names and data.names != before.names:
@@ -227,7 +235,7 @@ def _take_classes(module: "AutonetModule", data: DataSpec) -> None:
 
 
 def replace_head(module: "AutonetModule", num_classes: int) -> None:
-    """A network's head is its ``classifier``. An ``auxiliary`` part has one too."""
+    """Give the network a new ``classifier`` layer, and its ``auxiliary`` head too if it has one."""
     network = module.network
     for part in filter(None, (network, getattr(network, "auxiliary", None))):
         if not isinstance(old := getattr(part, "classifier", None), nn.Linear):
@@ -237,7 +245,11 @@ def replace_head(module: "AutonetModule", num_classes: int) -> None:
 
 
 def note_own_preprocessing(module: "AutonetModule", batch: Any) -> None:
-    """Batches from the user's own loaders show their size, and whether they were normalised in some unknown way."""
+    """Record what a batch from the user's own loaders reveals: its size, and whether it was normalised.
+
+    If it was, and the user has not stated how, the spec's preprocessing becomes None, so that ``classify`` and
+    ``export`` refuse to guess.
+    """
     spec, images = module.spec, images_in(batch)
     if images is not None and spec.preprocessing is None:
         module.spec = replace(spec, trained_size=as_pair(images.shape[-2:]))

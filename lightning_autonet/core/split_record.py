@@ -14,8 +14,8 @@ ROLE_OF_SPLIT = {"train": TRAIN, "val": VAL, "test": TEST, "unused": UNUSED}
 SKETCH_SIZE = 45
 FINGERPRINT = np.dtype(
     [
-        ("digest", "<u8"),  # of the file's bytes
-        ("encoding", "<u4"),  # of its size and compression; 0 where there is no sketch
+        ("digest", "<u8"),  # a hash of the file's bytes
+        ("encoding", "<u4"),  # a hash of its size and compression; 0 where there is no sketch
         ("sketch", "<f2", SKETCH_SIZE),  # its coarsest shapes and colours
         ("role", "u1"),
     ]
@@ -43,7 +43,7 @@ class SplitRecord:
         return np.frombuffer(base64.b64decode(self.packed), FINGERPRINT)
 
     def for_fresh_weights(self) -> Self:
-        """For a network that only follows from this one: the test stays, and the rest may be divided anew."""
+        """Return the record for retraining from scratch: the test images stay, and all others may be divided anew."""
         images = self.images.copy()
         images["role"][images["role"] != TEST] = UNUSED
         return replace(self, packed=self.of(images).packed)

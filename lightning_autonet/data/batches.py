@@ -40,7 +40,10 @@ class Batches(Dataset):
 
 
 class _Shard(DistributedSampler):
-    """This rank's batch numbers. Being a DistributedSampler spares it Lightning's own, which pads with repeats."""
+    """Samples this rank's batch numbers.
+
+    It subclasses DistributedSampler only so that Lightning does not wrap it in one, which would pad it with repeats.
+    """
 
     def __init__(self, count: int) -> None:
         self.count = count
@@ -59,7 +62,7 @@ class _Shard(DistributedSampler):
 
 
 class _Stream(_Shard):
-    """An epoch's worth of an endless stream of batches, from where training stands."""
+    """Samples one epoch of an endless sequence of batch numbers, starting from where training stands."""
 
     def __init__(self, count: int, datamodule: "BatchedDataModule") -> None:
         super().__init__(count)
@@ -126,7 +129,7 @@ class BatchedDataModule(LightningDataModule):
         return self.ensure_loaded()
 
     def test_facts(self) -> dict[str, float]:
-        """What a reader of a test's scores should know about its data."""
+        """Return facts about the test data to report beside the scores, such as its number of classes."""
         return {}
 
     def prepare_data(self) -> None:
@@ -160,7 +163,7 @@ class BatchedDataModule(LightningDataModule):
         return is_running and trainer.strategy.root_device.type in devices.ASYNCHRONOUS  # type: ignore[union-attr]
 
     def training_loader(self, batches: Batches, workers: int = 0, pinned: bool = False) -> DataLoader:
-        """``batches`` has the length of one pass over the data, and goes on into later passes beyond it."""
+        """Wrap ``batches``, whose length is one epoch. Later epochs ask it for numbers beyond that length."""
         return _loader(batches, _Stream(len(batches), self), workers, pinned)
 
     def evaluation_loader(self, batches: Batches, workers: int = 0, pinned: bool = False) -> DataLoader:

@@ -1,4 +1,4 @@
-"""A listing on its way to pixels: a look at some headers, one pass over every image, and then the tensors."""
+"""Turning a listing of images into pixels: a look at a few headers, one pass over every image, and then tensors."""
 
 import math
 from contextlib import nullcontext
@@ -33,7 +33,11 @@ FRAMED = {"crop": "cropped", "pad": "padded", "squeeze": "squeezed"}
 
 
 class ImageCollection:
-    """The images get a trained ``model``'s preprocessing. For fine-tuning they choose their own size and framing."""
+    """Chooses how a listing's images are preprocessed and whether they fit in memory, and decodes them.
+
+    If ``model`` is given, the images get that trained model's preprocessing. In fine-tuning they keep only its
+    normalisation, and their size and framing are chosen afresh.
+    """
 
     def __init__(
         self, source: ImageSource, listing: Listing, model: DataSpec | None, fine_tuning: bool, side: int | None = None
@@ -63,7 +67,7 @@ class ImageCollection:
             settings = replace(settings, value_range=(0, SIXTEEN_BITS))  # until the training split is known
         channels = source.channels or max(header.channels for header in headers)
         self.preprocessor = Preprocessor(settings, channels, source.eval_transform)
-        if source.eval_transform is not None:  # whose output decides the sizes
+        if source.eval_transform is not None:  # its output decides the sizes
             shown = [header_of(self._transformed(row, source.eval_transform)) for row in self._sample[:4]]
             settings = replace(choose_preprocessing(source, shown, None), value_range=settings.value_range)
             self.preprocessor = Preprocessor(settings, source.channels or shown[0].channels, source.eval_transform)
@@ -128,7 +132,7 @@ class ImageCollection:
         return fingerprints, np.array(traits, TRAITS), stack(pixels) if keeps else None
 
     def _read(self, row: int, least_side: int | None) -> tuple[Picture, bytes]:
-        """An image, the same each time, and the bytes by which it is known."""
+        """Return an image, and the bytes that identify it. A Dataset with a random transform is seeded to repeat."""
         key = self.listing.keys[row]
         if self.listing.read is None:
             content = read_bytes(key)
@@ -147,7 +151,10 @@ class ImageCollection:
         self._pixels.permute(0, 2, 3, 1).numpy()[rows.start : rows.stop] = pixels
 
     def pixels(self, training_rows: Tensor) -> tuple[Pixels, Pixels]:
-        """Every image as it is evaluated, and as it is trained on. Scales are learnt from ``training_rows`` alone."""
+        """Return all images twice: as they are evaluated, and as they are trained on.
+
+        For images of more than eight bits, the range of values is learnt from ``training_rows`` alone.
+        """
         traits = self._traits
         if self._learns_range:
             known = traits[training_rows.numpy()] if len(training_rows) else traits
@@ -192,7 +199,7 @@ def unknown_preprocessing() -> InputError:
 
 
 def _ways_to_decode(listing: Listing, headers: list[Header], may_fork: bool) -> tuple[bool, bool, int]:
-    """Whether threads, and whether processes, are allowed, and how many. A user's Dataset may bear neither."""
+    """Return whether to decode in threads, whether in processes, and in how many. A Dataset may be safe in neither."""
     largest = max(math.prod(header.size) for header in headers)
     threads, processes = listing.read is None and largest > THREADED_PIXELS, listing.read is not torch.as_tensor
     return threads, may_fork and processes, min(DECODERS, max(1, PIXELS_AT_ONCE // largest))

@@ -55,8 +55,9 @@ class ImageDataModuleBase(BatchedDataModule):
         self.rows: Rows = {}
         self.evaluated: str | None = None  # the one split that matters, if the data was read to score a model
         self.notes: list[str] = []  # what was left out, and why
-        self._sizes: tuple[tuple[int, int], ...] = ()  # that the images would have, and that the network needed
-        self._side_of_model: int | None = None  # if a trained model set the size, and so hid the images' own
+        self._sizes: tuple[tuple[int, int], ...] = ()  # the images' own size, and the one that they were read at
+        # The input_side at the last reading, if a trained model set the size. The images' own size is then unknown.
+        self._side_of_model: int | None = None
         self._said: set[str] = set()
 
     def has_wanted_size(self) -> bool:
@@ -65,18 +66,21 @@ class ImageDataModuleBase(BatchedDataModule):
         return not self._sizes or within(self._sizes[0], self.input_side) == self._sizes[1]
 
     def _say(self, *lines: str) -> None:
-        """The stages of a job may read the data again, at another size."""
+        """Print only the lines that are new, since a job's stages may each read the data again."""
         say(*(line for line in lines if line not in self._said))
         self._said.update(lines)
 
     def classes_for(self, listing: Listing, model: DataSpec | None) -> tuple[str, ...]:
-        """The classes that labels number. ``model`` is given if the data must have that model's."""
+        """Return the class names in the order of their labels. ``model`` is given if they must be that model's."""
         return listing.names
 
     def divide(
         self, images: LabelledImages, known: Identities, record: SplitRecord | None, new_to: str | None
     ) -> tuple[Rows, list[str]]:
-        """Each split's rows, and notes on what was left out. ``new_to`` is the split for all that is new to a model."""
+        """Return each split's rows, and notes on what was left out.
+
+        ``record`` is a trained model's split. If ``new_to`` names a split, all that the model has not seen goes there.
+        """
         raise NotImplementedError
 
     def make_splits(self, evaluated: LabelledImages, training: LabelledImages) -> None:
@@ -114,7 +118,10 @@ class ImageDataModuleBase(BatchedDataModule):
         return self._load(model, stage, SplitRecord.of(np.empty(0, FINGERPRINT)))
 
     def load_as_format_1(self, model: DataSpec, stage: str) -> DataSpec | None:
-        """The split that such a model had, if this is its data: then its training images have the mean it stored."""
+        """Draw again the split of a format 1 checkpoint, which lists no images. Return None if this is not its data.
+
+        The data counts as the model's own if the training images have the mean that the checkpoint stores.
+        """
         assert isinstance(model.split, UnrecordedSplit)
         assert model.preprocessing is not None
         try:
@@ -149,7 +156,7 @@ class ImageDataModuleBase(BatchedDataModule):
         }
 
     def _load(self, model: DataSpec | None, stage: str, record: SplitRecord | None, format_1: bool = False) -> DataSpec:
-        kept = None if stage == "finetune" else model  # whose classes and preprocessing the data must have
+        kept = None if stage == "finetune" else model  # the model whose classes and preprocessing the data must have
         self.evaluated = EVALUATED.get(stage)
         new_to = self.evaluated if record else None
         if not format_1:
@@ -160,7 +167,7 @@ class ImageDataModuleBase(BatchedDataModule):
         self._sizes = collection.own_size, within(collection.own_size, self.input_side)
         self._side_of_model = self.input_side if model and stage != "finetune" else None
         plan = None
-        if record is None:  # what follows from names alone is said, or refused, before any waiting
+        if record is None:  # report, or refuse, what the file names alone decide before the slow decoding
             self.rows, _ = self.divide(everything, Identities.all_new(len(listing)), None, None)
             plan = self._describe_split(None)
         self._say(self._describe_classes(), *filter(None, [plan]), collection.describe(), *_left_out(listing.notes))
@@ -201,7 +208,7 @@ class ImageDataModuleBase(BatchedDataModule):
         return f"data: {self.source.name}, {images}: {classes}"
 
     def _describe_split(self, known: Identities | None) -> str:
-        """``known`` is given if a model's record had a say."""
+        """Say how large each split is and where it came from. ``known`` is given if a model's record decided it."""
         sizes = []
         for split in SPLITS:
             if len(rows := self.rows.get(split, np.empty(0, int))):

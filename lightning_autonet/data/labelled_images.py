@@ -37,7 +37,7 @@ class LabelledImages:
     rows: Tensor
     labels: Tensor  # indices into names
     names: tuple[str, ...]
-    turns: int = 1  # 4 where each class's quarter turns follow as further classes
+    turns: int = 1  # 4 if each class's three rotated copies follow as further classes
 
     @classmethod
     def of(cls, pixels: Pixels, classes: Sequence[str], names: Sequence[str] | None = None) -> Self:
@@ -94,7 +94,7 @@ class LabelledImages:
         return type(self)(pixels, torch.arange(len(labels)), labels, names, turns=4)
 
     def describe(self) -> DataSpec:
-        """The images' sizes, and each channel's mean and standard deviation, from a fixed sample of a large set."""
+        """Return a spec with the images' sizes and each channel's mean and deviation. A large set is sampled."""
         _, channels, height, width = self.pixels.shape
         count = min(len(self), 1 + STATISTICS_SAMPLE_PIXELS // (height * width))
         with seeded("statistics"):  # the set may crop at random

@@ -19,7 +19,7 @@ from lightning_autonet.data.sources.decoding import Picture
 from lightning_autonet.data.transforms.preprocessor import Preprocessor
 
 DECODERS = min(8, os.cpu_count() or 1)
-FORKED_IMAGES = 4096  # fewer are decoded before processes pay for themselves
+FORKED_IMAGES = 4096  # for fewer, starting processes takes longer than it saves
 IMAGES_PER_PART = 256
 Part = TypeVar("Part")
 
@@ -41,7 +41,7 @@ class Pictures:
         return (self.read or self.preprocessor.open)(self.keys[row])
 
     def pixels(self, rows: Sequence[int]) -> np.ndarray:
-        """[n, H, W, C]."""
+        """Decode these rows into an array [n, H, W, C]."""
         return stack([self.preprocessor(self.picture(row), self.name_of(row)) for row in rows])
 
     def __getitem__(self, rows: Tensor, /) -> Tensor:
@@ -49,7 +49,7 @@ class Pictures:
 
 
 def stack(images: Sequence[np.ndarray]) -> np.ndarray:
-    """Bytes that meet floats become floats in [0, 1]."""
+    """Stack images. If some are bytes and others floats, the bytes become floats in [0, 1]."""
     if len({image.dtype for image in images}) > 1:
         images = [image / np.float32(255) if image.dtype == np.uint8 else image for image in images]
     return np.stack(images)
@@ -58,7 +58,10 @@ def stack(images: Sequence[np.ndarray]) -> np.ndarray:
 def in_parts(
     work: Callable[[range], Part], count: int, threads: bool, processes: bool, workers: int = DECODERS
 ) -> Iterator[tuple[range, Part]]:
-    """``work`` on consecutive ranges of ``count`` images, side by side in whichever way is allowed and pays."""
+    """Run ``work`` on consecutive ranges of ``count`` images, and yield each range with its result, in order.
+
+    It uses processes if they are allowed and the images are many, or else threads if those are allowed.
+    """
     size = min(IMAGES_PER_PART, math.ceil(count / (4 * DECODERS)))
     parts = [range(start, min(start + size, count)) for start in range(0, count, size)]
     if processes and count >= FORKED_IMAGES and _can_fork():
@@ -81,7 +84,7 @@ def in_parts(
 
 
 def _result_or_refusal(work: Callable[[range], Part], rows: range) -> Part | InputError:
-    """A DataLoader would put a traceback into the message."""
+    """Return an ``InputError`` instead of raising it, since a DataLoader would put a traceback into its message."""
     try:
         return work(rows)
     except InputError as error:
@@ -89,13 +92,13 @@ def _result_or_refusal(work: Callable[[range], Part], rows: range) -> Part | Inp
 
 
 def _can_fork() -> bool:
-    """Processes that start any other way take seconds to import torch, and run the user's script again."""
+    """Whether workers would be forked. Spawned ones take seconds to import torch, and run the user's script again."""
     method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     return method == "fork" and not multiprocessing.current_process().daemon
 
 
 def workers_for(in_memory: bool, asked: int | None) -> int:
-    """A set in memory is quicker to slice than to pass between processes."""
+    """Choose a loader's number of workers. A set in memory gets none: slicing it is quicker than sending batches."""
     if in_memory:
         return 0
     return DECODERS if asked is None else asked

@@ -1,4 +1,4 @@
-"""Embeddings on disk, found by what is in a file and by all that decides a model's output."""
+"""A cache of embeddings on disk, keyed by a file's content and by everything that decides a model's output."""
 
 import hashlib
 import sqlite3
@@ -20,7 +20,7 @@ SECONDS_TO_WAIT = 60  # for another process that writes
 
 
 def file_key(file: str) -> bytes:
-    """Neither a name nor a date can vouch for the content. The ending decides how a TIFF is read."""
+    """Hash a file's content, since names and dates can mislead. A TIFF's ending counts too: it picks the decoder."""
     return hashlib.sha256(read_bytes(file)).digest() + bytes([file.lower().endswith((".tif", ".tiff"))])
 
 
@@ -33,9 +33,10 @@ def model_key(network: nn.Module, *settings: object) -> bytes:
 
 
 class EmbeddingCache:
-    """One model's rows of a SQLite file, which processes can share and which a kill leaves whole.
+    """One model's rows in a SQLite file, which processes can share and which survives a kill.
 
-    A key cannot hold a model's code. So ``probe`` is its output for a fixed picture, and rows go once that changes.
+    The model's key covers its weights and settings, but not its code. So the cache also keeps ``probe``, the model's
+    output for a fixed picture, and drops the model's rows if that changes.
     """
 
     def __init__(self, folder: str | Path, model: bytes, probe: Tensor) -> None:

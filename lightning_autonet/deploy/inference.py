@@ -18,9 +18,10 @@ UNKNOWN = ""  # the label of a rejected image, which no folder can be named
 
 
 class InferenceModel(nn.Module):
-    """Pixels from ``reader``, shaped [batch, channels, height, width], to probabilities in the order of ``names``.
+    """Maps pixels from ``reader`` [batch, channels, height, width] to probabilities, in the order of ``names``.
 
-    With ``reject_unknown``, a last class takes all of a stranger's probability, and similarity is a second output.
+    With ``reject_unknown``, an extra last class gets all the probability of an image that is unlike the examples, and
+    each image's similarity to them is a second output.
     """
 
     def __init__(

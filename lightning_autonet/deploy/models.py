@@ -28,7 +28,7 @@ def best_device() -> torch.device:
 def pretrained(
     backbone: str | None = None, image_size: ImageSize | None = None, device: torch.device | None = None, **more: Any
 ) -> MatchingNetwork:
-    """A frozen library model. It says which, since the user may not have chosen it."""
+    """Make a Matching Network on a frozen pretrained backbone, and print its name, which may be the default."""
     name, device = backbone or DEFAULT_BACKBONE, device or best_device()
     if image_size is None and name == DEFAULT_BACKBONE:
         image_size = DEFAULT_SIDE
@@ -41,7 +41,7 @@ def pretrained(
 
 
 def usable(model: AutonetModule | None) -> AutonetModule:
-    """The model, or the default backbone in place of None."""
+    """Return the model if it can label image files, and raise otherwise. None gives the default backbone."""
     if model is None:
         return pretrained()
     if not isinstance(model, AutonetModule):
@@ -57,7 +57,7 @@ def usable(model: AutonetModule | None) -> AutonetModule:
 
 
 def spec_for_files(model: AutonetModule) -> DataSpec:
-    """A library model gets the framing and filter that it came with, until training or the user says otherwise."""
+    """Return the spec to read files by. An untrained library backbone brings its own framing and resizing filter."""
     backbone = getattr(model.network, "backbone", None)
     if isinstance(backbone, LibraryBackbone) and not model.trained and model.stated.preprocessing is None:
         return replace(model.spec, preprocessing=backbone.preprocessing)
@@ -65,7 +65,7 @@ def spec_for_files(model: AutonetModule) -> DataSpec:
 
 
 def as_matching(model: AutonetModule) -> MatchingNetwork:
-    """A classifier lends its features."""
+    """Return a Matching Network as it is, or wrap a copy of a classifier, without its last layer, in one."""
     if isinstance(model, MatchingNetwork):
         return model
     backbone = copy.deepcopy(model.network)

@@ -21,7 +21,10 @@ class _LinearThroughOneDNN(TorchFunctionMode):
 
 
 def fast_linear_layers(device: torch.device) -> AbstractContextManager[Any]:
-    """torch's matrix product is MKL's, which runs at half the rate of oneDNN's on an AMD processor with AVX-512."""
+    """Send large linear layers through oneDNN inside the block, on a CPU with AVX-512.
+
+    torch's own matrix product is MKL's, which runs at half of oneDNN's rate on such a processor from AMD.
+    """
     has_onednn = torch.backends.mkldnn.enabled and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     pays = device.type == "cpu" and has_onednn and torch.backends.cpu.get_cpu_capability() == "AVX512"
     return _LinearThroughOneDNN() if pays and not torch.is_autocast_enabled("cpu") else nullcontext()

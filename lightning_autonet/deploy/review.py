@@ -82,7 +82,7 @@ class Review:
         write_labelling(self.path, labelling)
 
     def _worth_labelling(self) -> list[Labelled]:
-        """Close calls, each as unlike the ones before it as can be: two of a kind would teach one thing twice."""
+        """Pick the images most worth labelling next: close calls that are unlike each other."""
         candidates = sorted(self.undecided.heap, reverse=True)[: max(NEXT, sum(self.counts) // 5)]
         if not candidates:
             return []

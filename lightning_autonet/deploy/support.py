@@ -22,7 +22,7 @@ from lightning_autonet.matching.unknown import Familiarity
 
 
 class SupportSet:
-    """``examples`` are files with their classes. All but the backbone's work is done on the CPU."""
+    """Embeds ``examples``, which are ``(file, class)`` pairs. Only the backbone runs on the model's device."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class SupportSet:
 
     @cached_property
     def distinct(self) -> Tensor:
-        """The rows that are no copy of another."""
+        """The rows of the examples that remain once copies are dropped."""
         is_kept = without_copies(self.features, self.labels)
         if copies := sorted(self.paths[row] for row in (~is_kept).nonzero()[:, 0]):
             note(f"counted once: {counted(len(copies), 'example')} that others repeat: {first_few(copies, 3)}")
@@ -81,11 +81,11 @@ class SupportSet:
         return self.distinct[places] if self.is_fitted else places
 
     def forecast(self) -> Forecast | None:
-        """Its examples are rows of this support set."""
+        """Label each example from the others. The forecast's ``examples`` are row numbers of this support set."""
         return Forecast.of(self.distinct, self.labels[self.distinct], self._fitted_to)
 
     def _fitted_to(self, rows: Tensor, labels: Tensor) -> Rule:
-        """A rule that takes rows in place of features, since with two encoders an example has two of those."""
+        """Fit the rule to some rows. It takes row numbers, since two encoders give an example two feature vectors."""
         rule = (
             FittedAttention(self.features[rows], labels, self.rule.kernel, self.rule.sharpness)
             if isinstance(self.rule, FittedAttention)
@@ -95,7 +95,7 @@ class SupportSet:
 
 
 def _note_contradictions(examples: list[tuple[str, str]]) -> None:
-    """As when a wrong example was copied to its right class, and not moved."""
+    """Warn if one file is an example of two classes, as when it was copied to its right class instead of moved."""
     files_by_class: dict[bytes, dict[str, str]] = {}
     for file, name in examples:
         files_by_class.setdefault(file_key(file), {})[name] = file

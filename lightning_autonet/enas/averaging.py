@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 
 class LateWeightAveraging(WeightAveraging):
-    """Lightning's, which averages batch statistics too, held back until ``start`` of the training is done.
+    """Lightning's weight averaging, batch statistics included, switched off until ``start`` of the training is done.
 
-    Until then its average would be the initial weights, and it would validate and save those.
+    Before its first update, the parent class would validate and save its average, which is still the initial weights.
     """
 
     def __init__(self, start: float) -> None:
@@ -49,7 +49,7 @@ class LateWeightAveraging(WeightAveraging):
 
 
 def _running_mean(means: list[Tensor], latest: list[Tensor], count: Tensor) -> None:
-    """On CUDA, torch's own fails on whole numbers, such as a normalisation's count of batches."""
+    """Update the means in place. torch's own fails on CUDA for integers, such as a BatchNorm's count of batches."""
     share = 1 / (int(count) + 1)
     for mean, value in zip(means, latest, strict=True):
         if mean.is_floating_point():
@@ -59,7 +59,10 @@ def _running_mean(means: list[Tensor], latest: list[Tensor], count: Tensor) -> N
 
 
 def upgrade_average(checkpoint: dict[str, Any], average: dict[str, Any], network: nn.Module) -> None:
-    """Format 1 kept either the training weights or their mean in the network, and listed the others."""
+    """Rewrite a format 1 checkpoint's averaged weights in the form that Lightning's callback loads.
+
+    Format 1 kept either the training weights or their mean in the state dict, and the other set in a list.
+    """
     held = checkpoint["state_dict"]
     other = held | {
         f"network.{name}": w for (name, _), w in zip(network.named_parameters(), average["other"], strict=True)

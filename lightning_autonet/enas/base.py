@@ -18,7 +18,7 @@ MAX_DROPPED_STEPS = 100  # in a row
 
 
 class ENASModule(SupervisedModule):
-    """``classification`` is the task if the space is one of images."""
+    """The base of the search and of retraining. A space of images uses ``classification``; one of text ignores it."""
 
     def __init__(
         self,
@@ -36,11 +36,12 @@ class ENASModule(SupervisedModule):
         super().__init__(optimizer, replace(stated, text=space.text), task, compile, cuda_graphs)
         require_at_least(1e-9, max_grad_norm=max_grad_norm)
         self.space, self.max_grad_norm = space, max_grad_norm
-        # Looking at each gradient makes the host wait for the device. Our image spaces normalise every layer.
+        # Checking a gradient makes the host wait for the device. The built-in image spaces normalise every layer, and
+        # so go unchecked.
         self.may_explode = space.text or type(space) not in BUILT_IN.values()
         self._dropped_steps = 0
         self.teacher: Teacher | None = None  # in a pretrained space
-        self.expects_weights = False  # from a checkpoint, so that there are none to download
+        self.expects_weights = False  # true if a checkpoint will supply them, so that none are downloaded
 
     def setup(self, stage: str) -> None:
         super().setup(stage)

@@ -15,8 +15,8 @@ from lightning_autonet.enas.decisions import Choices
 OPTIONS: dict[Measure, str] = {"parameters": "max_params", "macs": "max_macs", "latency_ms": "max_latency_ms"}
 PENALTY_EXPONENT = 2
 SURVEYED = 256  # random children, which show what the space costs
-USUAL_QUANTILE = 0.75  # of those: the target where no limit binds
-SHARE_OF_WHOLE = 0.4  # the same in a pretrained network
+USUAL_QUANTILE = 0.75  # of their costs, which is the target if no limit binds
+SHARE_OF_WHOLE = 0.4  # in a pretrained space, that target is this share of the whole network's cost
 DRAWS_PER_CHILD = 32
 REPAIR_STEPS = 20  # for each decision
 CORRECTIONS = 6
@@ -24,9 +24,11 @@ LIKE_COST = 0.03
 
 
 class Budget:
-    """With a ``tolerance``, children are kept within that share below the target, so that like meets like.
+    """The limits on a child's cost, and the target cost at which the search compares children.
 
-    Half-trained shared weights favour small and weightless children, which merely learn first.
+    Half-trained shared weights favour small children, which merely learn first. So with a ``tolerance``, the search
+    draws only children in a band of costs: at most that share below the target. The target is the limits themselves or,
+    if those rule out hardly any child, a typical cost for the space.
     """
 
     def __init__(self, costs: Costs, limits: dict[Measure, float | None], tolerance: float | None = None) -> None:
@@ -41,7 +43,7 @@ class Budget:
             costs.fit_latency([self._cheapest("macs"), *by_size[SURVEYED // 8 :: SURVEYED // 4]])
         self.fallback = self._fallback(measures_latency=calibrates)
         self.targets = self._targets(surveyed) if tolerance else {}
-        if calibrates:  # once more, where it matters
+        if calibrates:  # fit the latency again, on children near the target
             costs.fit_latency(self.select(surveyed, 3, rng) if tolerance else [self.shrink(surveyed[0], rng)])
             self.targets = self._targets(surveyed) if tolerance else {}
 
@@ -49,7 +51,7 @@ class Budget:
         return self.space.cheapest(partial(self.costs.estimate, measure=measure))
 
     def _fallback(self, measures_latency: bool) -> Choices | None:
-        """A child within all limits."""
+        """Find a cheap child that is within all limits, or None if there are no limits. Raise if no child can be."""
         cheapest = {measure: self._cheapest("macs" if measure == "latency_ms" else measure) for measure in self.limits}
         for measure, limit in self.limits.items():
             if measure == "latency_ms" and not measures_latency:  # it has been checked, and timings vary
@@ -76,7 +78,7 @@ class Budget:
         return self.limits | {"macs": macs[int(USUAL_QUANTILE * SURVEYED)]}
 
     def around(self, choices: Choices) -> "Budget":
-        """The same limits, with a narrow band around this child's cost in the measure that binds it."""
+        """Return a budget whose band lies narrowly around this child's cost, for drawing others of equal cost."""
         other, targets = copy.copy(self), self.targets or self.limits
         usages = {measure: self.usage(choices, {measure: target}) for measure, target in targets.items()}
         binding: Measure = max(usages, key=usages.__getitem__) if usages else "macs"
@@ -92,7 +94,7 @@ class Budget:
         return f"target: children of about {describe('macs', self.targets['macs'])}, since {reason}"
 
     def usage(self, choices: Choices, of: dict[Measure, float] | None = None) -> float:
-        """The largest share that the child takes of any limit."""
+        """Return the largest share that the child takes of any limit, or of any value in ``of``. Above 1 it is over."""
         limits = (self.limits if of is None else of).items()
         return max((self.costs.estimate(choices, measure) / limit for measure, limit in limits), default=0.0)
 
@@ -104,14 +106,14 @@ class Budget:
         return max(1.0, self.usage(choices)) ** -PENALTY_EXPONENT
 
     def distance(self, choices: Choices) -> float:
-        """From the band of costs just below the target; zero inside it."""
+        """Return how far the child's cost lies outside the band, as a log ratio. Inside the band it is zero."""
         if not self.tolerance:
             return 0.0
         usage = self.usage(choices, self.targets)
         return max(0.0, math.log(usage), math.log((1 - self.tolerance) / usage))
 
     def select(self, drawn: Iterable[Choices], count: int, rng: random.Random) -> list[Choices]:
-        """The first of ``drawn`` that lie in the band. If too few do, the nearest others are moved into it."""
+        """Take the first ``count`` children that lie in the band. If too few do, mutate the nearest towards it."""
         inside, outside = [], []
         for choices in islice(drawn, count * DRAWS_PER_CHILD):
             if distance := self.distance(choices):
@@ -136,7 +138,7 @@ class Budget:
         return self.shrink(choices, rng)
 
     def shrink(self, choices: Choices, rng: random.Random, most: float = 1.0) -> Choices:
-        """The child if it fits; otherwise the child with just enough decisions taken from the cheapest one."""
+        """Make a child fit the limits, by taking just enough of its decisions from the cheapest child."""
         fallback = self.fallback
         if fallback is None or self.usage(choices) <= most:
             return choices
@@ -149,7 +151,7 @@ class Budget:
         return blend(bisect_left(range(len(names)), True, key=lambda count: self.usage(blend(count)) <= most))
 
     def verified(self, choices: Choices, rng: random.Random) -> Choices:
-        """The child if it fits when counted and timed, and otherwise a slightly smaller one that does."""
+        """Check a child by its exact cost, not the estimate, and shrink it a little at a time until it fits."""
         for _ in range(CORRECTIONS):
             usage = max((self.costs.exact(choices, m) / limit for m, limit in self.limits.items()), default=0.0)
             if usage <= 1:
@@ -158,7 +160,7 @@ class Budget:
         return self.fallback or choices
 
     def _trimmed(self, choices: Choices, rng: random.Random, most: float) -> Choices:
-        """Of several ways to shrink it, the one that gives up least."""
+        """Shrink the child in several ways, and return the largest of the results."""
         changed = (self.space.mutated(choices, rng) for _ in range(DRAWS_PER_CHILD))
         return max((self.shrink(child, rng, most) for child in (choices, *changed)), key=self.usage)
 

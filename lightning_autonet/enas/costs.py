@@ -23,10 +23,11 @@ TRUST_IN_ROUGH_RATES = 0.03
 
 
 class Costs:
-    """``estimate`` takes microseconds. ``exact`` builds the network, and for latency exports and times it.
+    """The costs of a space's children. ``estimate`` takes microseconds; ``exact`` may build, export and time one.
 
     Estimates of parameters and multiply-adds are exact in the built-in spaces. In a space that has no ``cost`` of its
-    own, each option's cost is counted once, and they are taken to add up.
+    own, each option's cost is counted once, and they are assumed to add up. Latency is estimated as a weighted sum of
+    the cost's terms, with weights ("rates") that ``fit_latency`` fits to timings.
     """
 
     def __init__(self, template: Architecture, latency_rates: list[float] | None = None) -> None:
@@ -82,7 +83,7 @@ class Costs:
         if (key := self._key(choices)) not in self._counted:
             network, example = self._built(choices)
             self._counted[key] = cost_of(network, example)
-            self._counted[key][TERMS.index("macs")] = count_macs(network, example)  # also of layers that we do not know
+            self._counted[key][TERMS.index("macs")] = count_macs(network, example)  # covers any kind of layer
         return self._counted[key]
 
     def _built(self, choices: Choices) -> tuple[nn.Module, Tensor]:

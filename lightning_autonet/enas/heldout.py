@@ -16,6 +16,7 @@ from lightning_autonet.data.batches import BatchedDataModule, Batches
 
 
 def held_out_batches(loader: Any) -> Batches:
+    """Turn a validation loader, or the first of several, into batches that can be fetched by number."""
     if isinstance(loader, list | tuple) and loader and isinstance(loader[0], DataLoader):
         loader = loader[0]
     if isinstance(loader, DataLoader) and isinstance(loader.dataset, Batches):
@@ -38,7 +39,7 @@ def held_out_batches(loader: Any) -> Batches:
 
 
 def loaders_in(module: AutonetModule, training: Any, validation: Any, data: Any) -> tuple[Batches, Any]:
-    """The held-out batches and the training loader, from what ``fit`` was given to use in other processes."""
+    """Return the held-out batches and the training loader from ``fit``'s arguments, after a search under ddp_spawn."""
     data = training if isinstance(training, LightningDataModule) else data
     if data is None and training is not None:
         return held_out_batches(validation), training

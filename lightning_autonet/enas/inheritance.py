@@ -19,7 +19,10 @@ TEMPERATURE = 2.0
 
 @dataclass
 class Teacher:
-    """The fine-tuned whole network. It is no submodule, so it is in no export, average or count of parameters."""
+    """The fine-tuned whole network, which a child learns from by distillation.
+
+    It is deliberately no submodule, so that it stays out of exports, weight averages and parameter counts.
+    """
 
     weights: dict[str, Tensor] = field(repr=False)
     side: int
@@ -56,7 +59,7 @@ class Inheritance:
     teacher: Teacher | None
 
     def network(self, space: PretrainedSpace, choices: Choices) -> nn.Module:
-        """The shared network keeps no running statistics, so the child learns its own from its first batch."""
+        """Cut a child out of the shared weights. They have no running statistics: see ``restart_statistics``."""
         with seeded("inheritance"):
             shared: SharedNetwork = space.shared_network(self.spec)
         shared.load_state_dict(self.shared_weights, strict=False)
@@ -64,7 +67,10 @@ class Inheritance:
 
 
 def restart_statistics(network: nn.Module, images: Tensor) -> None:
-    """Those that came with the weights are of other channels, other sizes and other pictures."""
+    """Set each BatchNorm's running statistics to those of this batch.
+
+    Any that came with the weights were measured with other channels, image sizes and data.
+    """
     norms = {m: m.momentum for m in network.modules() if isinstance(m, nn.BatchNorm2d) and m.training}
     for norm in norms:
         norm.momentum = 1.0

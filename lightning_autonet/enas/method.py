@@ -142,10 +142,10 @@ class ENASMethod(Method):
     # Stages
 
     def prepare(self, config: Config) -> Config:
-        """A retrained checkpoint to start from brings its architecture, so there is nothing to search for."""
+        """Match the architecture to ``init_from``. A retrained checkpoint brings its own, so nothing is searched."""
         given = config["retrain"]["architecture"]
         if is_pretrained(config) and isinstance(given, str) and not config["init_from"]:
-            search = search_beside(Path(given))  # a finalist's file has its choices, and that has its weights
+            search = search_beside(Path(given))  # the file has only the choices; the search has the weights
             config = config | {"init_from": search and str(search)}
         if not config["init_from"]:
             return config
@@ -197,15 +197,15 @@ class ENASMethod(Method):
 
     def check(self, config: Config, model: ENASSearch | ENASRetrain, make: Factory) -> None:
         if isinstance(model.space, PretrainedSpace) and not (model.expects_weights or model.trained):
-            model.space.initialized(DataSpec(0), None)  # which downloads the weights, or says how to supply them
+            model.space.initialized(DataSpec(0), None)  # downloads the weights now, or says how to supply them
         if config["retrain"]["architecture"]:
             return
         search = model if isinstance(model, ENASSearch) else make(config | {"init_from": None}, "model")
         example = _retraining_of(config, search.random_architecture(random.Random(0))) | {"init_from": None}
         retrained, _, _ = (make(self.stages(example, Path())[0].config, part) for part in PARTS)
         if is_main_process() and (spec := getattr(data := make(config, "data"), "spec", None)):
-            retrained.task.prepare(spec, "cpu")  # which checks class_weight
-            if search is not model:  # which would be refused only after the baseline's training
+            retrained.task.prepare(spec, "cpu")  # checks class_weight
+            if search is not model:  # missing validation data must not wait for the baseline's training
                 held_out_batches(data.val_dataloader())
 
     def finish_stage(self, model: ENASSearch, data: LightningDataModule, folder: Path) -> dict[str, Any]:
@@ -284,7 +284,10 @@ def _retraining(config: Config, architecture: str | dict[str, Any], title: str) 
 
 
 def _retraining_of(config: Config, architecture: Architecture) -> Config:
-    """An architecture of the search has the retraining's settings in it, unless it has changed one on purpose."""
+    """Return a config that skips the search and retrains this architecture.
+
+    ``build_with`` is cleared, since the architecture has those settings already and may have changed one on purpose.
+    """
     model = config["retrain"]["model"] | {"build_with": None}
     return config | {"retrain": config["retrain"] | {"architecture": architecture.to_dict(), "model": model}}
 

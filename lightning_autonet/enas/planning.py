@@ -1,4 +1,4 @@
-"""What a job in a pretrained space leaves to the data: image sizes, lengths of training, and the baseline's size."""
+"""The settings that a job in a pretrained space derives from its data: image sizes, epochs and the baseline's size."""
 
 import math
 import pydoc
@@ -38,7 +38,7 @@ def is_pretrained(config: Config) -> bool:
 
 
 def planned(config: Config, saved: Config | None, make: Factory, with_baseline: bool) -> Config:
-    """Only what is None is filled in. The main process decides, since each would measure another latency."""
+    """Fill in the settings that are None. The main process decides, since each would measure a different latency."""
     if saved is not None:
         return _filled(config, {name: _at(saved, path) for name, path in PLANNED.items()})
     if all(_at(config, path) is not None for path in PLANNED.values()):
@@ -72,7 +72,7 @@ def _plan(config: Config, make: Factory, is_on_cpu: bool, with_baseline: bool) -
 
     baseline = given.get("baseline_size", (with_baseline and baseline) or 0)
     warmup = given.get("whole_warmup", WARMUP_FOR_IMPORTANCE if baseline >= max_size else search.whole_warmup)
-    epochs = min(MOST_EPOCHS, round(epochs / (1 - warmup)))  # a warm-up comes on top, and the baseline is then cheap
+    epochs = min(MOST_EPOCHS, round(epochs / (1 - warmup)))  # the warm-up's epochs come on top of the search's
     search_epochs = given.get("search_epochs", epochs)
     batches = max(1, images // getattr(data, "batch_size", 32)) * max(1, search_epochs)
     say(

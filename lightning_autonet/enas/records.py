@@ -57,7 +57,7 @@ def save_search(search: ENASSearch, folder: Path) -> None:
 
 
 def size_name(candidates: list[Row]) -> str:
-    return "macs" if "macs" in candidates[0] else "parameters"  # all that the ranking of 0.1.0 has
+    return "macs" if "macs" in candidates[0] else "parameters"  # a ranking from version 0.1.0 has no macs
 
 
 def cost_name(finalists: list[Row]) -> str:
@@ -65,7 +65,7 @@ def cost_name(finalists: list[Row]) -> str:
 
 
 def front_of(finalists: list[Row], metric: str) -> list[Row]:
-    """Those that no other beats in both score and cost, cheapest first."""
+    """Return the Pareto front, cheapest first: the finalists that no other beats in both score and cost."""
     cost, sign = cost_name(finalists), -1 if metric == "perplexity" else 1
     front: list[Row] = []
     for row in sorted(finalists, key=lambda row: (row[cost], -sign * row["final_score"])):

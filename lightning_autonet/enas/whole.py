@@ -13,11 +13,11 @@ from lightning_autonet.enas.costs import Costs, Measure
 from lightning_autonet.enas.inheritance import Teacher
 from lightning_autonet.enas.spaces.pretrained import ALL, PretrainedSpace
 
-TEACHER_COST = 4  # at most, in target costs
+TEACHER_COST = 4  # the most that the teacher may cost, as a multiple of the target cost
 
 
 def largest_side_within(space: PretrainedSpace, costs: Costs, limits: dict[Measure, float | None]) -> int | None:
-    """At which the whole network meets every limit, counted and timed; None if there is no such side."""
+    """Find the largest image side at which the whole network meets every limit, by exact costs. None if none does."""
 
     def is_too_large(side: int) -> bool:
         return any(limit and costs.exact(space.whole(side), measure) > limit for measure, limit in limits.items())
@@ -33,7 +33,7 @@ def side_to_warm_up_at(space: PretrainedSpace, budget: Budget) -> int:
 
 
 def teacher_in(checkpoint: dict[str, Any], space: PretrainedSpace, name: str) -> tuple[Teacher, DataSpec]:
-    """From the checkpoint of a retrained whole network, with the spec that a search of it starts from."""
+    """Read a fine-tuned whole network from its checkpoint. Also return the spec that a search of it starts from."""
     architecture = checkpoint["hyper_parameters"].get("architecture") or {"found_at": {}, "choices": {}}
     options = {option for decision, option in architecture["choices"].items() if decision != "image_size"}
     if architecture["found_at"].get("backbone") != space.backbone or options != {ALL}:

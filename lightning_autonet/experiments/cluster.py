@@ -30,7 +30,7 @@ MAX_TIMEOUTS = 100  # after each, a trial goes on from its checkpoint
 
 @dataclass(frozen=True)
 class _Task:
-    """What a job runs. Its result is why the trial failed, if it did."""
+    """What a SLURM job runs: one trial. It returns None, or the reason why the trial failed."""
 
     job: Job
     folder: RunFolder
@@ -50,7 +50,7 @@ class _Task:
         return None
 
     def checkpoint(self) -> Any:
-        """submitit requeues this. The trial's state is in its folder."""
+        """Tell submitit what to requeue. The same task will do, since the trial's state is in its folder."""
         import submitit
 
         return submitit.helpers.DelayedSubmission(self)
@@ -67,7 +67,7 @@ class Cluster:
         self.resources = {"timeout_min": MINUTES, "nodes": trainer["num_nodes"], "tasks_per_node": self.devices}
         self.resources |= {"gpus_per_node": self.devices} if trainer["accelerator"] in ("gpu", "cuda") else {}
         self.resources |= resources
-        self._executor(RunFolder(Path()))  # which refuses bad settings, and writes nothing
+        self._executor(RunFolder(Path()))  # refuses bad settings now, and writes nothing
         self.running: dict[Future[None], tuple[Any, RunFolder]] = {}
         self.closed, self.watcher = threading.Event(), threading.Thread(target=self._watch, daemon=True)
 
@@ -105,7 +105,7 @@ class Cluster:
         return future
 
     def _still_running(self, folder: RunFolder) -> Any:
-        """The job of a study that was itself killed. A second one would write to the same files."""
+        """Find this trial's job if it outlived a killed study. Submitting a second would write to the same files."""
         import submitit
 
         earlier = {path.name.removesuffix("_submitted.pkl") for path in folder.submissions.glob("*_submitted.pkl")}
@@ -116,7 +116,7 @@ class Cluster:
         return next((submitit.SlurmJob(folder.submissions, number) for number in earlier & queue), None)
 
     def _watch(self) -> None:
-        ended: dict[Future[None], int] = {}  # looks since
+        ended: dict[Future[None], int] = {}  # how often each has been looked at since it left the queue
         while not self.closed.wait(SECONDS_BETWEEN_LOOKS[self.name]):
             running = dict(self.running)
             # submitit would ask sacct, which needs an accounting database.
@@ -140,7 +140,7 @@ class Cluster:
 
 @contextmanager
 def _outside_any_job() -> Iterator[None]:
-    """If the study is itself a job, its trials must not inherit that one's tasks and GPUs."""
+    """Hide SLURM's variables inside the block. If the study is itself a job, trials must not inherit its resources."""
     import submitit
 
     site = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}

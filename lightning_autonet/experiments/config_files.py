@@ -26,7 +26,7 @@ _NESTED_SECTIONS = ("space", "controller", "wiring", "backbone", "augment")  # l
 
 
 def check_depth(arguments: Sequence[str]) -> None:
-    """The parser reads each value as YAML, and would crash on one that is nested very deep."""
+    """Refuse options that are nested very deep. The parser reads each value as YAML, and would crash on them."""
     for before, argument in pairwise(["", *arguments]):
         option, _, value = argument.partition("=") if argument.startswith("--") else (before, "", argument)
         if option.count(".") > MAX_DEPTH:
@@ -36,7 +36,7 @@ def check_depth(arguments: Sequence[str]) -> None:
 
 
 def with_configs_checked(arguments: Sequence[str]) -> list[str]:
-    """Presets become their files, and a file that the parser would misread becomes its content."""
+    """Check each --config, and replace a preset's name by its file, or a file that would be misread by its content."""
     checked: list[str] = []
     for argument in arguments:
         checked += argument.split("=", 1) if argument.startswith("--config=") else [argument]
@@ -47,7 +47,7 @@ def with_configs_checked(arguments: Sequence[str]) -> list[str]:
 
 
 def with_configs_resolved(arguments: Sequence[str]) -> list[str]:
-    """The same, and a checkpoint given without any --config brings that of its run."""
+    """Do as ``with_configs_checked``. If there is a checkpoint but no --config, add the config of its run."""
     checked, checkpoint = with_configs_checked(arguments), _last_value("ckpt_path", arguments)
     if "--config" in checked or not checkpoint:
         return checked
@@ -83,7 +83,7 @@ def _new_root(arguments: Sequence[str]) -> str | None:
 
 
 def _checked(name: str, new_root: str | None) -> str:
-    """What to give the parser: a file's path, or its content."""
+    """Check one --config, and return what to give the parser for it: a file's path, or its content."""
     if name.lstrip().startswith("{"):  # the configuration itself, which LightningCLI also takes
         _parse(name, "--config")
         return name
@@ -128,7 +128,7 @@ def _parse(text: str, name: object) -> Config:
 
 
 def _places_of(wanted: object, config: Config) -> Iterator[tuple[str, ...]]:
-    """The keys that lead to each such value."""
+    """Yield the path of keys to each value that equals ``wanted``."""
     for key, value in config.items():
         if isinstance(value, dict):
             yield from ((key, *keys) for keys in _places_of(wanted, value))
@@ -137,7 +137,10 @@ def _places_of(wanted: object, config: Config) -> Iterator[tuple[str, ...]]:
 
 
 def _require_only_our_classes(config: Any, path: Path) -> None:
-    """A configuration can construct any class, so one that the user did not name is trusted with ours alone."""
+    """Refuse a config that names a class from outside this package.
+
+    A config can construct any class, and this one was only found beside a checkpoint: the user did not name it.
+    """
     for key, value in config.items() if isinstance(config, dict) else enumerate(config):
         if isinstance(value, dict) or (isinstance(value, list) and key != "class_names"):
             _require_only_our_classes(value, path)

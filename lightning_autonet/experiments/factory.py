@@ -40,7 +40,7 @@ class ObjectFactory:
         return _instantiated(_parser_of_method(class_of(config, "model")), {section: config[section]}, section)
 
     def model(self, config: Config, checkpoint: str | Path | None = None) -> AutonetModule:
-        """From the checkpoint if there is one, since its weights fit no other settings."""
+        """Make the config's model, or load it from ``checkpoint`` with the settings that its weights need."""
         cls = class_of(config, "model")
         if checkpoint is None:
             model = cls(**_arguments(cls, config["model"]))
@@ -62,7 +62,7 @@ class ObjectFactory:
         return data
 
     def trainer(self, config: Config, callbacks: Sequence[Callback] = (), loggers: Sequence[Logger] = ()) -> Trainer:
-        """With these callbacks and loggers beside the user's own."""
+        """Make the config's Trainer, with these callbacks and loggers beside the user's own."""
         settings = _arguments(Trainer, {"init_args": config["trainer"]})
         own = _as_list(settings["callbacks"])
         for section in method_of(config).callback_sections if config.get("model") else ():
@@ -89,7 +89,7 @@ def method_of(config: Config) -> Method:
 
 
 def _arguments(cls: type, described: Config) -> dict[str, Any]:
-    """A constructor's arguments, with the objects among them made."""
+    """Return the arguments for ``cls`` from its section of a config, with any objects among them constructed."""
     plain = described.get("init_args", {})
     for name, parameter in inspect.signature(cls).parameters.items():
         if is_dataclass(parameter.default) and name in plain and plain[name] is None:  # the parser lets that through
@@ -106,7 +106,7 @@ def _instantiated(parser: ArgumentParser, config: Config, section: str) -> Any:
 
 
 def cause_of(error: BaseException | None) -> InputError | None:
-    """The parser wraps what constructors raise."""
+    """Find the ``InputError`` behind an error, if there is one. The parser wraps whatever a constructor raises."""
     while error is not None and not isinstance(error, InputError):
         error = error.__cause__
     return error

@@ -21,11 +21,11 @@ class RunFolder:
     """The folder of a run, of one of its stages, or of a study."""
 
     path: Path
-    best_name: str = "best"  # of the checkpoint; another where best.ckpt is for whichever stage wins
+    best_name: str = "best"  # the best checkpoint's stem; competing stages leave best.ckpt to the winner
 
     @classmethod
     def create(cls, root: str | Path | None, name: str) -> "RunFolder":
-        """A folder that no other run has. Other ranks learn its path from the main process once they are connected."""
+        """Make a new folder, named by the time. Only the main process does; other ranks are sent its path later."""
         if "://" in str(root):
             raise InputError(f"A run's folder must be on a disk, not at {root}. Set --trainer.default_root_dir.")
         parent, stem = Path(root or ".").expanduser(), f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
@@ -42,7 +42,7 @@ class RunFolder:
 
     @classmethod
     def place_of(cls, path: Path) -> "RunFolder":
-        """The run that ``path`` would be, or be a checkpoint of."""
+        """Return the run folder that ``path`` is, or is a checkpoint in, judging by the layout alone."""
         if path.is_dir():
             return cls(path)
         stage = (path if len(path.parts) > 3 else path.absolute()).parent.parent
@@ -52,7 +52,7 @@ class RunFolder:
 
     @classmethod
     def around(cls, path: Path) -> "RunFolder | None":
-        """The same, if it is a folder that we made, and so may write to. A user's own may look much like one."""
+        """Return ``place_of(path)`` if this package made that folder and so may write to it, and otherwise None."""
         folder = cls.place_of(path)
         try:
             config = folder.saved_config()
@@ -60,7 +60,7 @@ class RunFolder:
             return None
         if config is None or tuple(config)[: len(SECTIONS)] != SECTIONS:
             return None
-        curves = [folder.metrics, *folder.path.glob("*/metrics.csv")]  # by which a renamed run is known
+        curves = [folder.metrics, *folder.path.glob("*/metrics.csv")]  # these identify a run that was renamed
         has_curves = any(file.is_file() and file.read_bytes().startswith(b"step,") for file in curves)
         return folder if has_curves or _GIVEN_NAME.fullmatch(folder.path.absolute().name) else None
 

@@ -35,13 +35,13 @@ class Job:
     ckpt_path: str | None = None
     wandb: str | None = None  # not in the config, so that a copy of the file sends nothing anywhere
     overridden: tuple[str, ...] = ()  # the options that were given one by one, as "model.lr"
-    config_files: tuple[str, ...] = ()  # which no output may replace
+    config_files: tuple[str, ...] = ()  # kept so that no output replaces one
     slurm_signature: str | None = None  # the same when SLURM starts the command again
     has_drawn_seed: bool = False
 
     @classmethod
     def from_options(cls, options: Config, arguments: Sequence[str]) -> "Job":
-        """``options`` is what the parser made of ``arguments``."""
+        """Make a job from the parsed ``options``. The raw ``arguments`` tell which of them the user gave explicitly."""
         own = method_of(options).sections if options.get("model") else ()
         config = {name: options.get(name) for name in (*SECTIONS, *own, *options.keys() & {"study"})}
         signature, draws = slurm.signature(config, options.get("ckpt_path")), config["seed_everything"] is True
@@ -61,7 +61,7 @@ class Job:
         overrides: Mapping[str, Any] | None,
         study: Any = None,
     ) -> "Job":
-        """As the command line would. ``study`` is the dataclass of a study's options, if it has them."""
+        """Parse a job as the command line would. For ``compare``, ``study`` is the dataclass of its options."""
         sources = [config] if isinstance(config, str | Path | Mapping) else config or []
         arguments = [f"--config={_as_argument(source)}" for source in sources]
         arguments += [f"--{name}={_as_argument(value)}" for name, value in _flattened(overrides or {}).items()]
@@ -80,7 +80,10 @@ class Job:
         return method_of(self.config)
 
     def prepared(self) -> Config:
-        """The config as its method completes it. A stored run is complete, and outlives the one it started from."""
+        """Return the config as its method completes it.
+
+        A stored run's config is already complete, and is returned as it is if its ``init_from`` file has since gone.
+        """
         source = self.config["init_from"]
         is_gone = self.ckpt_path and source and "://" not in source and not Path(source).exists()
         return self.config if is_gone else self.method.prepare(self.config)
@@ -98,7 +101,7 @@ class Job:
         slurm.sign(folder, self.slurm_signature)
 
     def after_requeue(self) -> "Job":
-        """If SLURM has started this job again, the job that goes on in its folder."""
+        """If SLURM has restarted this job, return a job that resumes its earlier folder. Otherwise return itself."""
         folder = slurm.folder_before_requeue(self.config["trainer"]["default_root_dir"], self.slurm_signature)
         if folder is None or (self.has_drawn_seed and folder.results.exists()):  # a script may repeat such a command
             return self

@@ -44,7 +44,7 @@ def _arguments(config: Config, section: str) -> dict[str, Any]:
 
 
 def _found(path: Path, run: Path) -> Path:
-    """A relative path is from wherever the run was started, which is most likely above the run's folder."""
+    """Find a stored data path that may be relative or have moved, by trying it below the run folder's parents."""
     if path.is_absolute() and path.exists():
         return path
     above = Path(os.path.realpath(run)).parents[:PARENTS_SEARCHED]
@@ -56,7 +56,7 @@ def _found(path: Path, run: Path) -> Path:
 
 
 def _table_for(root: Path, table: Path, old_root: str | None) -> str | None:
-    """A table of labels goes with its own images, not with any other folder."""
+    """Return the table of labels to use with a new ``root``, or None if the stored table is for other images."""
     old = Path(old_root) if old_root else table.parent
     if table.is_relative_to(old) and (moved := root / table.relative_to(old)).exists():
         return str(moved)

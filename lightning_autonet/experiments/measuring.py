@@ -1,4 +1,4 @@
-"""A trained model's size and speed, and how they are told."""
+"""Measuring a trained model's size and speed, and describing them."""
 
 from lightning_autonet.core.console import is_main_process, say
 from lightning_autonet.core.latency import can_measure_latency, measure_latency

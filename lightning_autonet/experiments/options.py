@@ -29,7 +29,7 @@ class UsageError(InputError):
 
 class Parser(ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        """One message, without the page of usage that would bury it."""
+        """Raise a ``UsageError`` with just the message, without the page of usage that would bury it."""
         if not self.exit_on_error:  # jsonargparse's own trials of the types that a value may have
             super().error(message, ex)
         lines = [line for line in message.splitlines() if not _ABOUT_UNIONS.search(line) and line.strip() != _ADVICE]
@@ -44,7 +44,7 @@ def add_wandb_argument(parser: ArgumentParser) -> None:
 
 
 def add_job_arguments(parser: ArgumentParser) -> None:
-    """Every command that takes a job has all of these, so one file serves them all."""
+    """Add the options of a job. Every command that takes a job has them all, so one config file serves each."""
     parser.add_argument("--seed_everything", type=bool | int, default=0, help="The run's seed, or true to draw one.")
     parser.add_class_arguments(Trainer, "trainer", fail_untyped=False, instantiate=False, sub_configs=True)
     parser.set_defaults({f"trainer.{name}": value for name, value in TRAINER_DEFAULTS.items()})

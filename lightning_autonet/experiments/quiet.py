@@ -27,7 +27,7 @@ NOISE = (
     ".*callbacks used to create the checkpoint need to be provided",
 )
 LEVELS = {"lightning.pytorch": logging.WARNING, "lightning.fabric": logging.WARNING, "torch.onnx": logging.ERROR}
-SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")  # by which Lightning would reseed for every later Trainer
+SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")  # left set, they would reseed every later Trainer
 
 
 def _is_useful(record: logging.LogRecord) -> bool:
@@ -36,7 +36,8 @@ def _is_useful(record: logging.LogRecord) -> bool:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    # Of Lightning's remarks, one is worth having. Their logger is that of whichever of its packages was imported last.
+    # Of Lightning's info messages, only the advice on matmul precision is kept. They go to the logger of whichever of
+    # its packages was imported last.
     remarks = rank_zero_module.log
     levels = LEVELS | {remarks.name: logging.INFO}
     before = {name: logging.getLogger(name).level for name in levels}

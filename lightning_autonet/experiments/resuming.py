@@ -44,7 +44,7 @@ def stage_of(checkpoint: str | Path, stages: list[Stage]) -> int:
 
 
 def with_settings_of(checkpoint: Path, job: Job, stage: Stage) -> Job:
-    """The job with the model settings that the checkpoint will go on with, so that config.yaml is true."""
+    """Return the job with the checkpoint's model settings, which a resumed run keeps, so that config.yaml is true."""
     cls, config = class_of(stage.config, "model"), merged(job.config, {})
     section = functools.reduce(operator.getitem, stage.section, config) if "init_args" in config["model"] else {}
     free = {*cls.evaluation_settings, "pretrained"}  # loading turns that one off
@@ -67,7 +67,7 @@ def with_settings_of(checkpoint: Path, job: Job, stage: Stage) -> Job:
 
 
 def with_draws_of(folder: RunFolder | None, job: Job) -> Job:
-    """The same for the seed, and for what a method's callbacks drew at the start, such as RandWire's graphs."""
+    """Return the job with the stored run's seed, and the settings of its callbacks, such as RandWire's generator."""
     saved = (folder and folder.saved_config()) or {}
     kept = {name: saved[name] for name in ("seed_everything", *job.method.callback_sections) if name in saved}
     for section in job.method.callback_sections:
@@ -80,7 +80,7 @@ def with_draws_of(folder: RunFolder | None, job: Job) -> Job:
 
 
 def require_same_study(folder: RunFolder, job: Job) -> None:
-    """The trials that have finished stay, so those to come must be of the same model."""
+    """Refuse to resume a study with other settings, since its finished trials would no longer be comparable."""
     saved = folder.saved_config() or {}
     for section in ("seed_everything", "model", *job.method.sections):
         for name, value in _changes(saved.get(section), job.config[section], section).items():
@@ -94,14 +94,17 @@ def _changes(saved: Any, wanted: Any, section: str) -> dict[str, Any]:
 
 
 def _leaves(value: Any, name: str) -> dict[str, Any]:
-    """Values by the names of their options."""
+    """Flatten a section into a dictionary by option name, such as "model.lr"."""
     if not isinstance(value, dict):
         return {name.replace(".init_args", ""): value}
     return {leaf: inner for key in value for leaf, inner in _leaves(value[key], f"{name}.{key}").items()}
 
 
 def recover_split(model: AutonetModule, checkpoint: str | Path | None, config: Config, make: ObjectFactory) -> None:
-    """A checkpoint of format 1 lists no images. To keep them out of other data's test, they are found in its own."""
+    """Give a format 1 model the record of its split, by reading the data that it was trained on.
+
+    Its checkpoint lists no images, so without this they could not be kept out of a test on other data.
+    """
     if checkpoint is None or not isinstance(model.spec.split, UnrecordedSplit):
         return
     try:
@@ -121,7 +124,11 @@ def recover_split(model: AutonetModule, checkpoint: str | Path | None, config: C
 
 @contextmanager
 def saying_how_to_resume(command: str, folder: RunFolder) -> Iterator[None]:
-    """Lightning answers Ctrl-C by ignoring all later ones and exiting, which would end a notebook's kernel."""
+    """If the block is stopped by Ctrl-C or a signal, print the command that resumes it.
+
+    Lightning answers Ctrl-C by ignoring all later ones and exiting, which would end a notebook's kernel. So this also
+    restores the handler, and raises a plain KeyboardInterrupt.
+    """
     on_interrupt = signal.getsignal(signal.SIGINT)
     try:
         yield

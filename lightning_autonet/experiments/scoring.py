@@ -40,7 +40,7 @@ def model_and_data(job: Job, make: ObjectFactory) -> tuple[AutonetModule, Lightn
 
 @stoppable()
 def score_job(job: Job, stage: Literal["validate", "test", "predict"], verbose: bool = True) -> None:
-    """A test and predictions get a folder of their own, so the run's files stay as they are."""
+    """Validate, test or predict. The last two write to a new folder, so that the run's own files stay as they are."""
     make = ObjectFactory()
     model, data, config = model_and_data(job, make)
     with job.tracked(stage) as tracker:

@@ -23,7 +23,7 @@ def requeue() -> None:
 
 
 def signature(*asked: object) -> str | None:
-    """Of a command in a SLURM job, whose script may have several."""
+    """Identify a command within a SLURM job, whose script may run several. Outside SLURM, return None."""
     if "SLURM_JOB_ID" not in os.environ:
         return None
     digest = hashlib.blake2b(json.dumps(asked, sort_keys=True, default=str).encode(), digest_size=8).hexdigest()
@@ -44,7 +44,10 @@ def folder_before_requeue(root: str | None, signature: str | None) -> RunFolder 
 
 
 def without_foreign_checkpoints(settings: Config) -> Config:
-    """Under SLURM a Trainer loads any hpc_ckpt_*.ckpt in its default_root_dir, whichever job left it there."""
+    """Under SLURM, give the Trainer a root folder of this job's own.
+
+    It would otherwise resume from any hpc_ckpt_*.ckpt in its default_root_dir, whichever job left it there.
+    """
     if not SLURMEnvironment.detect():
         return settings
     own = Path(settings["default_root_dir"] or ".", f"slurm-{os.environ.get('SLURM_JOB_ID')}")

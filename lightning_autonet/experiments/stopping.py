@@ -75,7 +75,10 @@ def _was_launched() -> bool:
 
 
 def is_stop(error: BaseException) -> bool:
-    """After a signal, a collective or a loader may fail because the process at its other end has gone."""
+    """Whether an error means that the job was told to stop.
+
+    After a signal that includes a RuntimeError, since a collective or a loader fails once its other end has gone.
+    """
     listener = _Listener.here()
     was_told = listener is not None and listener.received is not None
     return isinstance(error, SIGTERMException) or (was_told and isinstance(error, RuntimeError))
@@ -83,7 +86,11 @@ def is_stop(error: BaseException) -> bool:
 
 @contextmanager
 def stoppable(warning: int | None = None) -> Iterator[None]:
-    """Around a job. The handler that the signal ``warning`` has now is held back until the job has saved."""
+    """Let SIGTERM end the job inside the block cleanly, with a checkpoint if it is training.
+
+    ``warning`` is a scheduler's signal that time is nearly up. It stops the job too, and its existing handler, which
+    requeues the job, is called only once the checkpoint is saved.
+    """
     if _Listener.here():
         yield
         return

@@ -53,7 +53,7 @@ class Tracker:
             self.run.log({name: wandb.Table(columns=list(columns), data=cells, allow_mixed_types=True)})
 
     def files(self, paths: Iterable[Path]) -> None:
-        """Each becomes an artifact. Tables and pictures are shown as well."""
+        """Upload each file as an artifact. Tables and pictures are also logged, so that W&B shows them."""
         for path in paths if self.run else ():
             import wandb
 
@@ -74,7 +74,7 @@ class Tracker:
 def tracked(
     project: str | None, job_type: str, config: Mapping[str, Any], folder: RunFolder | None = None
 ) -> Iterator[Tracker]:
-    """A folder remembers its W&B run, so that going on with the one goes on with the other."""
+    """Start a W&B run for the block, if there is a ``project``. ``folder`` keeps its id, for resuming."""
     if project is None or not is_main_process():
         yield Tracker()
         return
@@ -107,7 +107,11 @@ def tracked(
 
 @contextmanager
 def _outside_any_sweep() -> Iterator[None]:
-    """A sweep has one id for a whole command, and ignores any other. That is for the run that has the result."""
+    """Hide any W&B sweep inside the block.
+
+    A sweep forces one run id on the whole command. That id is kept for the run with the final result, so the earlier
+    stages and a study's trials start outside the sweep.
+    """
     import wandb
 
     settings = wandb.setup().settings

@@ -38,7 +38,7 @@ class Pool(Protocol):
 
 
 def run_apart(job: Job, folder: RunFolder, make: ObjectFactory) -> None:
-    """A trial in a process of its own, whose last line then says why it failed."""
+    """Run a trial in a worker or a cluster job. Bad input ends that process with a last line that says why."""
     try:
         with quietly(), stoppable():
             Execution(job, folder, make).run()
@@ -72,7 +72,7 @@ class Schedule:
         return replace(trial, folder=result.folder, results=result.results)
 
     def side_by_side(self, repeats: Sequence[list[Trial]], pool: Pool) -> list[Trial]:
-        """The same trials in the same folders. One that fails holds back only its repeat's baselines."""
+        """Run the same trials as ``in_turn``, but in a pool. A failure holds back only its seed's baselines."""
         running: dict[Future[None], Trial] = {}
         failures: list[str] = []
 
@@ -105,7 +105,7 @@ class Schedule:
         return [baseline for trial in trials for baseline in self.baselines(trial)]
 
     def _placed(self, trial: Trial) -> Trial:
-        """With its folder, and its results if it has finished."""
+        """Return the trial with its folder, and with its results if it finished earlier."""
         if trial.results:
             return trial
         arm = re.sub(r"[^\w.=]+", "-", trial.arm).strip("-")

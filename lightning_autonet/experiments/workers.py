@@ -30,7 +30,7 @@ FINISHED = b"\0finished"  # ends a trial's output
 
 
 class Workers:
-    """Each has a share of the threads, and one of the Trainer's GPUs."""
+    """A pool of worker processes, each with a share of the threads and one of the Trainer's GPUs."""
 
     def __init__(self, count: int, trainer: Trainer) -> None:
         gpus = _gpus_of(trainer)
@@ -68,7 +68,7 @@ class Workers:
 
 
 def _gpus_of(trainer: Trainer) -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them."""
+    """List the Trainer's GPUs as CUDA_VISIBLE_DEVICES names them."""
     if trainer.strategy.root_device.type != "cuda":
         return []
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -76,7 +76,7 @@ def _gpus_of(trainer: Trainer) -> list[str]:
 
 
 class _Worker:
-    """Its process starts with its first trial, and again after one that has failed."""
+    """The study's handle on one worker process, which starts with its first trial and again after a failed one."""
 
     def __init__(self, variables: dict[str, str]) -> None:
         self.variables, self.lock, self.is_dismissed = variables, threading.Lock(), False
@@ -136,7 +136,7 @@ class _Worker:
 
 
 def serve() -> None:
-    """A worker's life."""
+    """Run in a worker process: take trials from standard input, one after another, until it ends."""
     requests: SimpleQueue[bytes] = SimpleQueue()
     is_busy, make = threading.Event(), ObjectFactory()
     # A read that waits on the standard input itself would block a loader's forks, and on Windows some imports.

@@ -14,7 +14,7 @@ BASELINE_SIDE = 32
 
 
 class FeatureCache:
-    """What each of ``views`` makes of the examples of one pool, which it gets as they are."""
+    """Keeps the features of a pool's examples. ``views`` are the functions that compute them, by name."""
 
     def __init__(self, pool: Pool, views: dict[str, Callable[[Tensor], Tensor]], device: torch.device) -> None:
         self.pool, self.views, self.device = pool, views, device
@@ -26,13 +26,16 @@ class FeatureCache:
         return F.embedding(support, self.features[support_view]), F.embedding(queries, self.features[query_view])
 
     def nearest(self, episodes: Episodes, view: str) -> Tensor:
-        """Each query's place of greatest dot product in its support set. Wide features are gathered by the episode."""
+        """Return the index of each query's nearest support example, by dot product.
+
+        Raw pixels make wide features, so they are gathered one episode at a time.
+        """
         pairs = zip(*self._embedded(episodes), strict=True)
         rows = partial(self.features[view].index_select, 0)
         return torch.stack([rows(queries) @ rows(support).T for support, queries in pairs]).argmax(2)
 
     def _embedded(self, episodes: Episodes) -> tuple[Tensor, Tensor]:
-        """The indices of the support sets and of the queries, once all have their features."""
+        """Embed any of the episodes' examples that are new, and return the indices of the support and the queries."""
         wanted = torch.cat([episodes.support, episodes.queries], dim=1)
         missing = wanted[~self.known[wanted]].unique()
         for chunk in missing.split(CHUNK) if len(missing) else ():

@@ -16,7 +16,7 @@ def finetuned(network: Matcher, support: Tensor, labels: Tensor, steps: int, lr:
     """A copy of ``network`` that has learned to label jittered copies of the support images [S, C, H, W]."""
     with torch.inference_mode(False), torch.autocast(support.device.type, enabled=False), seeded("finetune"):
         tuned = copy.deepcopy(network).eval().requires_grad_()  # so few images would spoil batch statistics
-        tuned.training = True  # no truncation
+        tuned.training = True  # so that attention is not cut down to the `nearest` examples
         if tuned.support_context is not None:
             tuned.support_context.train()  # cuDNN's LSTM has no backward pass otherwise
         support, labels = support.clone(), labels.clone()[None]

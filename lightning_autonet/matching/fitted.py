@@ -1,7 +1,9 @@
 """Attention that is fitted to a support set. S is examples, Q queries, C classes and d features.
 
-A query still attends to each example by the exponential of a scaled cosine. But where the paper reads out each
-example's label, this reads out values that kernel ridge regression has fitted to those labels.
+As in the paper, a query attends to each example by the exponential of a scaled cosine. The paper then adds up the
+examples' one-hot labels with those weights. Here each label is replaced by a vector of values, which kernel ridge
+regression fits so that the support set itself is labelled well. The "sharpness" scales the resulting logits, and is
+chosen on held-out examples so that the probabilities are calibrated.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,13 +23,14 @@ class Kernel(NamedTuple):
 
 
 KERNELS = (Kernel(1.0, 0.1), Kernel(2.0, 0.1), Kernel(1.0, 1.0))  # the first serves where nothing can be held out
-LEAST_EVIDENCE = 3.0  # the log-likelihood by which another must beat the first, or else noise would choose
+LEAST_EVIDENCE = 3.0  # the log-likelihood by which another kernel must beat the first, so that noise does not choose
 MAX_EXAMPLES = 10_000  # at which one kernel matrix takes 400 MB
 FOLDS = 10
 ENOUGH_HELD_OUT = 500  # to choose a kernel and a sharpness by
 PRIOR_SHARPNESS, PRIOR_SPREAD = 8.0, 0.25  # a log-normal belief, which a few examples move only a little
-USUAL_VARIATION, PRIOR_PAIRS = 0.175, 5  # of the cosines between classes, and the pairs that this counts for
-LEAST_SPACING = 0.05  # of two examples, as a share of what is usual in their class, below which they are copies
+# How much the cosines between classes usually vary, and how many observed pairs that belief is worth.
+USUAL_VARIATION, PRIOR_PAIRS = 0.175, 5
+LEAST_SPACING = 0.05  # two examples nearer than this share of their class's median distance are copies
 
 Rule = Callable[[Tensor], Tensor]  # from features to logits
 
@@ -60,7 +63,7 @@ class FittedAttention(nn.Module):
         self.register_buffer("offsets", usual * self.values.sum(0))
 
     def attention(self, queries: Tensor) -> Tensor:
-        """[Q, S]. It need not add up to one."""
+        """Return each query's attention to each example, [Q, S]. A row need not add up to one."""
         cosines = F.normalize(F.normalize(queries) - self.centre) @ self.keys.T
         return (self.kernel.scale * (cosines - 1)).exp() / self.kernel.scale
 
@@ -69,7 +72,7 @@ class FittedAttention(nn.Module):
 
 
 def fit_attention(features: Tensor, labels: Tensor, prior: float | None = None) -> FittedAttention:
-    """The kernel and the sharpness are those under which held-out examples are likeliest. Labels count from 0."""
+    """Fit attention, with the kernel and sharpness that best predict held-out examples. Labels count from 0."""
     require_few_enough(len(labels))
     with torch.autocast("cpu", enabled=False):
         features = features.float()
@@ -91,7 +94,11 @@ def require_few_enough(examples: int) -> None:
 
 
 def prior_sharpness(features: Tensor, labels: Tensor) -> float:
-    """At one shot, only cosines between classes are known. The less they vary, the more a lead means."""
+    """Guess the sharpness before any example is held out.
+
+    With one example a class none can be, so the guess uses the cosines between classes. The less those vary, the more a
+    small lead in similarity means, and the sharper the logits should be.
+    """
     count = len(labels)
     if count > len(labels.unique()):
         return PRIOR_SHARPNESS
@@ -115,7 +122,10 @@ def fitted_log_probabilities(support: Tensor, labels: Tensor, queries: Tensor) -
 
 
 def without_copies(features: Tensor, labels: Tensor) -> Tensor:
-    """A mask of the examples that repeat no earlier one of their class. A copy would vouch for its original."""
+    """Return a mask of the examples that repeat no earlier one of their class.
+
+    A held-out example whose copy stayed in would always be labelled rightly, and flatter the estimate.
+    """
     is_kept = torch.ones_like(labels, dtype=torch.bool)
     for rows in labels.argsort(stable=True).split(labels.bincount().tolist()):
         unit = F.normalize(features[rows])
@@ -151,7 +161,7 @@ def held_out(
 
 
 def _calibrated(logits: Tensor, labels: Tensor, prior: float) -> tuple[float, float]:
-    """The least loss over the sharpnesses, counting the prior, and the sharpness that has it."""
+    """Return the least loss over a grid of sharpnesses, with a penalty for leaving the prior, and its sharpness."""
     margins, steps = logits - logits.gather(1, labels[:, None]), torch.linspace(-2, 2, 81, dtype=logits.dtype)
     sharpnesses = prior * steps.exp()
     losses = torch.cat([(part[:, None, None] * margins).logsumexp(2).sum(1) for part in sharpnesses.split(27)])

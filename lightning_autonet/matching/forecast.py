@@ -16,7 +16,7 @@ SURE, UNLIKELY = 0.7, 0.1  # an example is suspect if another class is this prob
 
 @dataclass(frozen=True)
 class Forecast:
-    """Of the examples that have another of their class."""
+    """The probabilities that examples got while they were held out. A class's only example is never held out."""
 
     examples: Tensor
     labels: Tensor
@@ -24,7 +24,7 @@ class Forecast:
 
     @classmethod
     def of(cls, examples: Tensor, labels: Tensor, fit: Callable[[Tensor, Tensor], Rule]) -> "Forecast | None":
-        """None with one example a class. ``examples`` are whatever ``fit`` and its rule take."""
+        """Cross-validate ``fit``, or return None if each class has one example. ``examples`` are whatever it takes."""
         if len(labels) == len(labels.unique()):
             return None
         rows, logits = held_out(examples, labels, fit, len(labels))
@@ -44,12 +44,12 @@ class Forecast:
 
     @property
     def accuracy(self) -> float:
-        """Each class counts the same: how many examples it was given says nothing of how common it is."""
+        """The mean of the classes' recalls, since a class's number of examples says nothing of how common it is."""
         return float((self.hits.double() / self.counts).nanmean())
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Wilson's. Its upper end allows for the examples that each fold had to do without."""
+        """Wilson's 95% interval. Its upper end is raised, since each fold had fewer examples than the final rule."""
         counts = self.counts[self.counts > 0].float()
         ends = wilson(self.accuracy, INDEPENDENT_SHARE * len(counts) ** 2 / float((1 / counts).sum()))
         kept = float((1 - 1 / counts.clamp(max=FOLDS)).mean())

@@ -108,6 +108,6 @@ def _with_other_positions(name: str, model: models.VisionTransformer, side: int)
 
 
 def _framing(crop_share: float | None, interpolation: str) -> Preprocessing:
-    """Without a share, the model takes the whole picture. The few other filters are nearest to bicubic."""
+    """Describe a library's evaluation transform. With no ``crop_share`` it squeezes; rare filters become bicubic."""
     whole = Preprocessing(interpolation="bilinear" if interpolation == "bilinear" else "bicubic")
     return whole if crop_share is None else replace(whole, framing="crop", crop_share=min(1.0, crop_share))

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class _Embedding(nn.Module):
-    """Beside it, attending to a support set takes almost no time."""
+    """The part of a Matching Network that is timed. Next to embedding an image, attention takes almost no time."""
 
     def __init__(self, matcher: Matcher) -> None:
         super().__init__()

@@ -13,10 +13,11 @@ PRIOR_VARIANCE, PRIOR_CLASSES = 0.12, 3
 
 
 class EpisodeAccuracy(Metric):
-    """Episodes reuse the same classes, so more of them do not make up for few classes.
+    """Accuracy over episodes, with a 95% interval.
 
-    With ``classes``, it is given each query's guessed and true class, and its interval is for other classes of the
-    same kind. Without, it is given labels within each episode, and its interval is over episodes.
+    Episodes reuse the same classes, so more episodes do not make up for few classes. If ``classes`` gives their number,
+    ``update`` takes each query's guessed and true class, and the interval is for new classes of the same kind.
+    Otherwise it takes labels within each episode, and the interval is only over episodes.
     """
 
     moments: Tensor  # the episodes' count, and the sum and the sum of squares of their accuracies

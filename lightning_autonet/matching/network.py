@@ -94,10 +94,11 @@ class Matcher(nn.Module):
         return like_episodes(sum_by_class(self.attend(*self.embed_episodes(support, queries)), labels), support_labels)
 
     def embed(self, examples: Tensor, as_queries: bool = False) -> Tensor:
-        """[n, ...] to [n, d]."""
+        """Map examples [n, ...] to features [n, d]. With ``four_turns``, outside training they are [n, 4 × d]."""
         if self.training or not self.settings.four_turns:
             return self._features(examples, as_queries)
-        # Side by side and halved, the turns' features have the mean of the turns' similarities.
+        # The dot product of two concatenations is the sum of the four rotations' dot products. Halving both vectors
+        # divides it by four, so their similarity is the mean over the rotations.
         turns = [self._features(examples.rot90(turn, (2, 3)), as_queries) for turn in range(4)]
         return torch.cat([F.normalize(x) if self.settings.similarity == "cosine" else x for x in turns], dim=1) / 2
 
@@ -129,7 +130,7 @@ class Matcher(nn.Module):
             if self.query_context is not None:
                 queries = self.query_context(queries, support)
             scores = self.log_scale.exp() * _similarities(queries, support, self.settings.similarity)
-            if self.settings.nearest and not self.training:  # in training, the loss would be infinite
+            if self.settings.nearest and not self.training:  # in training, a cut true class means infinite loss
                 scores = keep_largest(scores, self.settings.nearest)
             return scores.log_softmax(2)
 
@@ -142,7 +143,7 @@ class Matcher(nn.Module):
 
 @torch.fx.wrap
 def with_episode_axis(*parts: Tensor) -> tuple[Tensor, ...]:
-    """The second part is labels."""
+    """Add a first axis to the parts of a single episode, which is recognised by its labels (the second part)."""
     return tuple(part[None] for part in parts) if parts[1].ndim == 1 else parts
 
 

@@ -9,11 +9,11 @@ from lightning_autonet.matching.fitted import fit_attention, prior_sharpness
 GROUP = 3000  # queries in one graph, whose memory is quadratic and whose time is cubic
 NEIGHBOURS = 10
 MOST_SPREAD = 0.95
-SOFTENING = 0.45  # spread features lie in tighter clusters, without being that much more often right
+SOFTENING = 0.45  # lowers the sharpness: spreading tightens clusters more than it improves accuracy
 
 
 def transductive_logits(support: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
-    """[Q, C]. Nothing assumes that the queries' classes are equally common."""
+    """Return logits [Q, C] after smoothing all features over their neighbours. Classes need not be equally common."""
     share = len(queries) / (len(queries) + len(support))  # among few queries, it would mostly blur the examples
     features = spread(torch.cat([support, queries]), MOST_SPREAD * share)
     prior = SOFTENING * prior_sharpness(support, labels)
@@ -21,7 +21,11 @@ def transductive_logits(support: Tensor, labels: Tensor, queries: Tensor) -> Ten
 
 
 def spread(features: Tensor, reach: float) -> Tensor:
-    """Each row becomes a weighted mean of all, by (I − reach × the normalised graph)⁻¹, less the mean of all rows."""
+    """Smooth features over their nearest-neighbour graph, and centre them.
+
+    Each row becomes a weighted mean of all rows, with the weights (I − reach × A)⁻¹, where A is the graph's normalised
+    adjacency matrix. The nearer ``reach`` is to 1, the further the features spread.
+    """
     features = F.normalize(features)
     centred = F.normalize(features - features.mean(0))
     nearest = (centred @ centred.T).fill_diagonal_(-1).topk(min(NEIGHBOURS, len(features) - 1))

@@ -1,4 +1,4 @@
-"""Telling images of the support set's classes from strangers. S is examples, Q queries and C classes."""
+"""Telling images of the support set's classes from those of no class ("strangers"). S is examples and Q queries."""
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +10,10 @@ CHUNK = 1024
 
 
 class Familiarity(nn.Module):
-    """The mean of two cosines: to the nearest example, and to the nearest class's mean.
+    """Scores how like the examples an image is. Below ``threshold`` it counts as a stranger.
 
-    The largest probability would not do, since a stranger can be much more like one class than like the others.
+    The score is the mean of two cosines: to the nearest example, and to the nearest class's mean. The largest
+    probability would not do, since a stranger can be much more like one class than like the others.
     """
 
     examples: Tensor

@@ -40,13 +40,13 @@ class Confusion:
 
 
 class ClassAnalysis:
-    """It holds only the pairs that occur, and not classes squared."""
+    """Each class's recall and confusions. It keeps only the pairs that occur, since a full matrix may be huge."""
 
     def __init__(self, predictions: Predictions) -> None:
         self.names = names = predictions.names
         self.pairs = Counter(zip(predictions.truth.tolist(), predictions.labels.tolist(), strict=True))
         self.counts = np.bincount(predictions.truth, minlength=len(names)).tolist()
-        self.unanswered = int((predictions.confidence == 0).sum())  # which is what NaN is kept as
+        self.unanswered = int((predictions.confidence == 0).sum())  # a NaN output is stored as confidence 0
         self.confusions = [
             Confusion(names[truth], names[label], count, self.counts[truth])
             for (truth, label), count in sorted(self.pairs.items(), key=lambda pair: (-pair[1], pair[0]))

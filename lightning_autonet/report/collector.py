@@ -45,14 +45,17 @@ class Collected:
 
 
 class Collector(Callback):
-    """It follows the first loader. Probabilities go to a file, since there may be 1,000 for each of 100,000 images."""
+    """A callback that keeps a model's answers for the first loader.
+
+    Probabilities go to a file in ``folder``, since there may be 1,000 for each of 100,000 images.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.probabilities, self._handed_over = folder / "probabilities", folder / "collected"
         self._collected, self._owner = Collected(), os.getpid()
 
     def collected(self) -> Collected:
-        """In the process that made this, even if the Trainer spawned others to do the work."""
+        """Return the answers, in the process that made this callback, even if the Trainer spawned others."""
         return pickle.loads(self._handed_over.read_bytes()) if self._handed_over.exists() else self._collected
 
     def on_test_batch_end(
@@ -110,7 +113,7 @@ def _are_of_classes(scores: Tensor, pl_module: Any) -> bool:
 
 
 def _truth_in(batch: Any, inputs: tuple[str, ...]) -> Tensor | None:
-    """A batch to predict need not have any."""
+    """Return a batch's labels, or None: a batch for prediction need not have any."""
     try:
         parts = parts_of(batch, inputs, LABELS)
     except InputError:

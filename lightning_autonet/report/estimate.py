@@ -10,7 +10,7 @@ from lightning_autonet.report.classes import CONFUSIONS_LISTED, WORST_CLASSES, C
 from lightning_autonet.report.summary import percent
 
 SUSPECTS_LISTED = 10
-FEW_EXAMPLES = 4  # below which doing without one costs much
+FEW_EXAMPLES = 4  # with fewer in a class, holding one out lowers the estimate noticeably
 CANNOT_KNOW = (
     "With one example of each class, none can be held out. So the accuracy, each class's recall and any wrong labels "
     "cannot be known, and probabilities are not calibrated on your images. Add a second example of each class, or "
@@ -28,7 +28,7 @@ class Suspect:
 
 @dataclass(frozen=True)
 class Estimate:
-    """``accuracy`` and its 95% interval are None where no class has two examples."""
+    """What ``estimate`` returns. ``accuracy`` and its 95% interval are None if no class has two examples."""
 
     accuracy: float | None
     accuracy_low: float | None
@@ -108,7 +108,7 @@ class Estimate:
 
 
 def comparison(estimates: Mapping[str, Estimate]) -> list[str]:
-    """The best first, and then all that is known of that one."""
+    """Return lines that rank the backbones, best first, followed by the best one's estimate in full."""
     ranked = sorted(estimates.items(), key=lambda item: -(item[1].accuracy or 0))
     (name, best), width = ranked[0], max(map(len, estimates))
     if len(ranked) == 1:

@@ -62,7 +62,10 @@ class Predictions:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """``results`` is empty if there was no data. A model that is no classifier predicts ``records``."""
+    """The scores, which are empty if there was no data, and the model's answers.
+
+    A classifier's answers are in ``predictions``. Those of a few-shot or language model are table rows in ``records``.
+    """
 
     results: Results = field(default_factory=dict)
     predictions: Predictions | None = None
@@ -151,7 +154,7 @@ def _predictions(collected: Collected, file: Path, data: LightningDataModule, st
 
 
 def _with_episodes_and_paths(records: list[Record], data: LightningDataModule) -> list[Record]:
-    """Few-shot queries come with their place in an episode and in the pool."""
+    """Give each few-shot query's record its episode's number and, where it is known, its file's path."""
     if not records or "query" not in records[0]:
         return records
     paths = None

@@ -1,4 +1,4 @@
-"""Pages that need no other file and no network, and in which no name from the user's disk can be markup."""
+"""Writing self-contained HTML pages, with pictures inlined and all text from the user's files escaped."""
 
 import base64
 import io
@@ -28,7 +28,7 @@ def figure_uri(figure: "Figure") -> str:
 
 
 def image_uri(image: Image.Image) -> str:
-    """Photos as JPEG, and tiny images exactly."""
+    """Encode an image as a data URI: a tiny one as PNG, which is exact, and any other as JPEG."""
     kind, file = "png" if max(image.size) <= 64 else "jpeg", io.BytesIO()
     image.save(file, kind, quality=85)
     return _uri(f"image/{kind}", file.getvalue())

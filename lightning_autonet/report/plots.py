@@ -19,7 +19,7 @@ SHARE_LABELS = "{x:.0%}"
 
 
 def plot_training(metrics: Path, names: list[str]) -> "Figure | None":
-    """Those of the named columns that have values."""
+    """Plot the named columns of a metrics.csv. Return None if none of them has values."""
     rows = list(csv.DictReader(io.StringIO(read_text(metrics)))) if metrics.is_file() else []
     curves = {name: curve for name in names if (curve := _curve(rows, name))}
     if not curves:
@@ -36,7 +36,7 @@ def plot_training(metrics: Path, names: list[str]) -> "Figure | None":
 
 
 def _curve(rows: list[dict[str, str]], name: str) -> dict[int, float]:
-    """A resumed run repeats steps, and one that was killed may have left half a line."""
+    """Return a column's values by step. A resumed run repeats steps, and a killed one may have left half a line."""
     curve = {}
     for row in rows:
         try:
@@ -47,7 +47,7 @@ def _curve(rows: list[dict[str, str]], name: str) -> dict[int, float]:
 
 
 def plot_calibration(confidence: np.ndarray, is_right: np.ndarray) -> "Figure":
-    """With intervals, since a point that rests on three images looks as firm as any other."""
+    """Plot accuracy against confidence, with intervals, or else a bin of three images would look as firm as any."""
     bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
     counts = np.bincount(bins, minlength=CALIBRATION_BINS)
     filled = counts[counts > 0]

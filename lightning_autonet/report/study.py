@@ -62,7 +62,10 @@ def table(arms: list[dict[str, Any]], metric: str) -> str:
 
 
 def paired_leads(trials: Sequence[Trial], ours: str, other: str, metric: str) -> list[float]:
-    """For each seed, our score less the mean of the other arm's. A seed's runs share its search, so they count once."""
+    """Return, for each seed, the score of arm ``ours`` minus the mean of arm ``other``.
+
+    The runs of one seed all follow from one search, so together they count as one observation.
+    """
 
     def score(arm: str, seed: int) -> float:
         return fmean(trial.results[metric] for trial in trials if (trial.arm, trial.seed) == (arm, seed))
@@ -72,7 +75,7 @@ def paired_leads(trials: Sequence[Trial], ours: str, other: str, metric: str) ->
 
 
 def seeds_to_resolve(leads: Sequence[float]) -> int | None:
-    """With which a paired t-test would find a lead of this size four times in five; None if it is too many to say."""
+    """Return the seeds that a paired t-test needs to find this lead four times in five, or None if over MOST_SEEDS."""
     effect = abs(fmean(leads)) / (stdev(leads) or 1e-12)
     counts = np.arange(2, MOST_SEEDS + 1)
     power = stats.nct.sf(stats.t.ppf(0.975, counts - 1), counts - 1, min(effect, 100) * np.sqrt(counts))
@@ -80,7 +83,7 @@ def seeds_to_resolve(leads: Sequence[float]) -> int | None:
 
 
 def verdict(trials: Sequence[Trial], ours: str, other: str, metric: str, mode: str) -> str:
-    """A win needs the 95% interval of the differences, paired by seed, to exclude zero."""
+    """Say in a sentence whether ``ours`` won: the 95% interval of its lead, paired by seed, must exclude zero."""
     leads = [lead * (1 if mode == "max" else -1) for lead in paired_leads(trials, ours, other, metric)]
     lead, margin = fmean(leads), interval95(leads)
     gap = f"{'ahead' if lead >= 0 else 'behind'} by {_shown(abs(lead), metric)}"

@@ -22,7 +22,7 @@ class FewShotScore(NamedTuple):
 
 
 def percent(share: float, digits: int = 1) -> str:
-    """Only all and none are shown as 100% and 0%."""
+    """Format a share as a percentage, which never rounds to 100% or 0% unless it is exactly that."""
     least = 10.0 ** -(digits + 2)
     return f"{min(max(share, least), 1 - least) if 1e-9 < share < 1 - 1e-9 else share:.{digits}%}"
 

@@ -28,7 +28,7 @@ class Blanks:
         return self.contexts[indices]
 
     def with_at_least(self, count: int) -> "Blanks":
-        """Without the words that are too rare to fill an episode."""
+        """Return the blanks of only those words that have ``count`` or more, which is enough to fill an episode."""
         common = self.labels.bincount(minlength=len(self.names)) >= count
         kept = common[self.labels]
         names = tuple(name for name, keep in zip(self.names, common.tolist(), strict=True) if keep)
@@ -36,7 +36,7 @@ class Blanks:
 
 
 def treebank_blanks(root: str | Path | None, seed: int) -> tuple[dict[str, Blanks], tuple[str, ...]]:
-    """Each split blanks its own words in its own sentences. Also returns the vocabulary."""
+    """Return each split's blanks, and the vocabulary. The splits share no blanked word, and use their own sentences."""
     sentences = read_ptb(root)
     vocabulary = tuple(dict.fromkeys([END, UNKNOWN, *sorted({word for line in sentences["train"] for word in line})]))
     words = (2 + torch.randperm(len(vocabulary) - 2, generator=generator(seed, "words"))).tolist()

@@ -58,7 +58,10 @@ class Episodes:
 
     @classmethod
     def of(cls, pool: Pool, examples: Tensor, n_shot: int, noise: Tensor) -> "Episodes":
-        """From indices [episodes, ways, shots + queries]. ``noise`` [episodes, ways × shots] shuffles the support."""
+        """Make episodes from indices [episodes, ways, shots + queries].
+
+        The support sets are shuffled by sorting ``noise`` [episodes, ways × shots].
+        """
         labels = torch.arange(examples.shape[1])[:, None].expand_as(examples)
         # Full-context embeddings read the support set in order, so its order must say nothing about the labels.
         order = noise.argsort(1)
@@ -77,17 +80,17 @@ class Episodes:
 
     @property
     def distinct_classes(self) -> int:
-        """Those of the pool, counting a class and its turned copies as one."""
+        """The number of the pool's classes, counting a class and its rotated copies as one."""
         return len(self.pool.names) // self.pool.turns
 
     def classes_of(self, labels: Tensor) -> Tensor:
-        """From labels [episodes, n] within each episode to distinct classes."""
+        """Map labels [episodes, n], which count from 0 within each episode, to the pool's distinct classes."""
         classes = self.pool.labels[self.support] % self.distinct_classes
         by_label = classes.new_empty(len(classes), self.n_way).scatter(1, self.support_labels, classes)
         return by_label.to(labels.device).gather(1, labels)
 
     def to(self, device: torch.device, **_: Any) -> "Episodes":
-        """Lightning calls this on batches. Examples move when they are read."""
+        """Only note the device, since Lightning calls this on every batch. Examples are moved when they are read."""
         moved = copy.copy(self)
         moved.device = device
         return moved
@@ -99,7 +102,7 @@ class Episodes:
 
 
 class EpisodeSampler:
-    """Episode ``index`` depends on ``key`` and that index alone."""
+    """Draws episodes from a pool by number. The same ``key`` and number always give the same episode."""
 
     def __init__(self, pool: Pool, split: str, n_way: int, n_shot: int, n_query: int, key: int) -> None:
         self.pool, self.n_way, self.n_shot, self.n_query = pool, n_way, n_shot, n_query
@@ -141,7 +144,7 @@ class EpisodeSampler:
 
 
 def _distinct(counts: Tensor, wanted: int, random: torch.Generator) -> Tensor:
-    """For each count, ``wanted`` different integers below it. Floyd's algorithm takes no longer for a large count."""
+    """Draw ``wanted`` different integers below each count, by Floyd's algorithm, whose time ignores the count."""
     tops = counts[..., None] - wanted + torch.arange(wanted)
     pick_noise, order_noise = torch.rand(2, *tops.shape, generator=random, dtype=torch.float64)
     picks = (pick_noise * (tops + 1)).long()

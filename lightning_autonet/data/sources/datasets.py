@@ -33,7 +33,7 @@ def read_item(key: tuple[Dataset, int]) -> Picture:
 
 
 def list_datasets(datasets: Mapping[str, Dataset]) -> Listing:
-    """The classes are in the order of the training set's labels, which need not be that of their names."""
+    """List each split's Dataset. The classes keep the order of the training set's labels, not that of their names."""
     items = {split: _list_items(dataset) for split, dataset in datasets.items()}
     names = [_name(label) for listed in items.values() for label in sorted({label for _, label in listed})]
     return Listing.of(

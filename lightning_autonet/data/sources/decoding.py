@@ -90,15 +90,17 @@ def read_picture(
     name: object = None,
     content: bytes | None = None,
 ) -> Picture:
-    """With ``least_side``, a large JPEG is decoded at a smaller scale, which is several times as fast.
+    """Decode an image file, and turn it upright.
 
-    ``content`` is the file's, if it has been read already.
+    With ``least_side``, a large JPEG is decoded at a smaller scale that keeps both sides at least that long, which is
+    several times as fast. ``content`` is the file's bytes, if they have been read already.
     """
     with _reading(name or file):
         if not force_8_bit and isinstance(file, str) and _beyond_pillow(file):
             return _read_bands(file)
         with _open(file if content is None else BytesIO(content)) as image:
-            if not force_8_bit and _is_deep_colour(image):  # of which Pillow would keep the upper eight bits
+            # Pillow would keep only the upper eight bits
+            if not force_8_bit and _is_deep_colour(image):
                 return _on_white(imagecodecs.png_decode(content or read_bytes(str(file))), name or file)
             image.info["stored_size"] = image.size
             if least_side and min(image.size) >= 2 * least_side:
@@ -110,7 +112,7 @@ def read_picture(
 
 
 def _on_white(values: np.ndarray, name: object) -> np.ndarray:
-    """RGB of 16 bits, from that or from RGBA."""
+    """Lay a 16-bit RGBA image on a white background. An RGB one is returned as it is."""
     if values.shape[2] == 3:
         return values
     if _is_measured(values[..., 3]):
@@ -120,7 +122,10 @@ def _on_white(values: np.ndarray, name: object) -> np.ndarray:
 
 
 def _is_measured(alpha: np.ndarray) -> bool:
-    """Writers take a fourth band, such as infrared, for transparency. Real transparency is mostly all or nothing."""
+    """Whether an alpha channel looks like a measured band, such as infrared, that was saved as transparency.
+
+    Real transparency is mostly all or nothing.
+    """
     return bool(alpha.min() < alpha.max() and np.isin(alpha, (0, np.iinfo(alpha.dtype).max)).mean() < 0.5)
 
 
@@ -137,7 +142,7 @@ def _is_deep_colour(image: Image.Image) -> bool:
 
 
 def _beyond_pillow(file: str) -> list[tifffile.TiffPage]:
-    """The pages of a TIFF, unless it is a single picture of at most eight bits."""
+    """Return the pages of a TIFF that needs tifffile, for its depth or its bands. For any other file, return none."""
     if not file.lower().endswith((".tif", ".tiff")):
         return []
     try:
@@ -167,7 +172,7 @@ def _shape_of(pages: list[tifffile.TiffPage]) -> tuple[int, int, int]:
 
 
 def _are_rows(pages: list[tifffile.TiffPage]) -> bool:
-    """Unless it is told otherwise, tifffile saves an array [H, W, bands] as a narrow page for each row."""
+    """Whether the pages are one image's rows, which is how tifffile by default saves an array [H, W, bands]."""
     return pages[0].imagewidth < min(len(pages), pages[0].imagelength, NARROWEST_PAGE)
 
 
@@ -183,7 +188,7 @@ def _is_ordinary(page: tifffile.TiffPage) -> bool:
 
 
 def _full_pages(tiff: tifffile.TiffFile) -> list[tifffile.TiffPage]:
-    """Without previews and masks."""
+    """Return a TIFF's pages, without previews and masks."""
     return [page for page in (page.aspage() for page in tiff.pages) if not (page.is_reduced or page.is_mask)]
 
 

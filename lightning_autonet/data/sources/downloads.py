@@ -12,7 +12,7 @@ DOWNLOAD_FOLDER = Path("data")
 
 
 def fetch(url: str, target: Path, md5: str) -> Path:
-    """The checksum guards downloads only: a file that is already at ``target`` is used as it is."""
+    """Download ``url`` to ``target`` and check its MD5. A file that is already there is used as it is, unchecked."""
     if not target.exists():
         try:
             target.parent.mkdir(parents=True, exist_ok=True)

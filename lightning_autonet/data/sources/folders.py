@@ -25,7 +25,10 @@ PORTION = re.compile(r"(?i)(fold|part|batch|split|set|shard|chunk)[\W_]*\d+")
 
 
 def split_named(name: str, strictly: bool = False) -> str | None:
-    """The split that a name such as Training Set or valid2017 stands for. Unless ``strictly``, birds_test does too."""
+    """Return the split that a name such as "Training Set" or "valid2017" stands for, or None.
+
+    Unless ``strictly`` is set, a name with other words in it, such as "birds_test", counts too.
+    """
     words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     words = [stem for word in words if (stem := re.sub(f"{FILLER}$", "", word))]
     splits = {SPLIT_OF_WORD[word] for word in words if word in SPLIT_OF_WORD}
@@ -33,7 +36,11 @@ def split_named(name: str, strictly: bool = False) -> str | None:
 
 
 def list_folder(root: Folder, known_classes: Collection[str] = ()) -> Listing:
-    """``known_classes`` are those of a model to be tested, for which one class, or a test folder alone, is enough."""
+    """List a folder's images with their classes, splits and groups.
+
+    ``known_classes`` are those of a model that is to be tested. With them, a single class or a lone test folder is
+    enough.
+    """
     notes: list[str] = []
     top = _unwrapped(root, known_classes, notes)
     origins: dict[str, str] = {}
@@ -52,7 +59,7 @@ def list_folder(root: Folder, known_classes: Collection[str] = ()) -> Listing:
 
 
 def _unwrapped(folder: Folder, classes: Collection[str], notes: list[str]) -> Folder:
-    """Unzipping leaves one folder around everything, at times with a picture or two beside it."""
+    """Descend through wrapper folders, such as unzipping leaves around everything. Stray images are noted."""
     while len(folder.filled) == 1 and (inner := folder.filled[0]).filled and len(folder.files) < len(inner.all_files):
         if class_name(inner.name) in classes or split_named(inner.name, strictly=True):
             break
@@ -62,7 +69,10 @@ def _unwrapped(folder: Folder, classes: Collection[str], notes: list[str]) -> Fo
 
 
 def _split_folders(top: Folder, for_testing: bool) -> dict[str, Folder]:
-    """Empty if ``top`` holds classes. "train" is a class, like "car", if it holds images and not folders."""
+    """Return the folder of each split, or none if ``top`` holds classes.
+
+    A folder named "train" is a class, like "car", if it holds images and not folders.
+    """
     named = [(split, child) for child in top.filled if (split := split_named(child.name))]
     nested = {split for split, child in named if child.filled}
     others = [child for child in top.filled if not split_named(child.name)]
@@ -111,7 +121,7 @@ def _list_splits(
 
 
 def _splits_inside_classes(top: Folder, notes: list[str]) -> dict[str, list[Item]]:
-    """For cat/train/, cat/test/, dog/train/ and so on; otherwise empty."""
+    """List a layout such as cat/train/, cat/test/, dog/train/ and so on. For any other, return no splits."""
     parts = [(child, part, split_named(part.name, strictly=True)) for child in top.filled for part in child.filled]
     named = {split for _, _, split in parts}
     if "train" not in named or not named <= {"train", "val", "test"} or any(child.files for child in top.filled):
@@ -143,7 +153,7 @@ def _refuse_ambiguous_classes(top: Folder, known_classes: Collection[str]) -> No
 
 
 def _refuse_containers(top: Folder, known_classes: Collection[str]) -> None:
-    """Folders such as fold1/ and fold2/, or images/ and masks/, would pass for classes."""
+    """Refuse folders such as fold1/ and fold2/, or images/ and masks/, which would be mistaken for classes."""
     folders = [child for child in top.filled if child.name not in known_classes]
     hint = "If it is a class, put all class folders into a new folder named train."
     if masks := [child for child in _masks_in(top) if child in folders]:
@@ -157,7 +167,7 @@ def _refuse_containers(top: Folder, known_classes: Collection[str]) -> None:
 
 
 def _masks_in(folder: Folder) -> list[Folder]:
-    """Only beside a folder of "images", since "mask" is a class elsewhere."""
+    """Find subfolders of segmentation masks. They count only beside an "images" folder: "mask" may be a class."""
     has_images = any(IMAGES.fullmatch(child.name) for child in folder.filled)
     return [child for child in folder.filled if has_images and MASKS.fullmatch(child.name)]
 
@@ -173,7 +183,10 @@ def _list_classes(folder: Folder, notes: list[str]) -> list[Item]:
 
 
 def _list_class(folder: Folder, name: str, notes: list[str]) -> list[Item]:
-    """Where a class has several subfolders, each is a group. One name in two classes is one group, as a site is."""
+    """List one class's images. If it has several subfolders, each is a group, such as a patient or a site.
+
+    Subfolders of the same name in two classes are the same group.
+    """
     items: list[Item] = [(file, name, None) for file in folder.files]
     masks = _masks_in(folder)
     notes += [f"{child.path}, with {counted(len(child.all_files), 'image')}, which are masks" for child in masks]
@@ -213,7 +226,10 @@ def _refuse_links_between_classes(classes: Sequence[Folder]) -> None:
 
 
 def list_support(path: Path) -> tuple[list[tuple[str, str]], list[str]]:
-    """One class for each folder; or, if there are none, for each image, named without its ending. Also the notes."""
+    """Return a support folder's ``(file, class)`` pairs, and notes on what was left out.
+
+    Each subfolder is a class. If there are none, each image is a class, named as its file without the ending.
+    """
     notes: list[str] = []
     root = read_tree(path)
     folder = root if root.files else _unwrapped(root, (), notes)

@@ -11,7 +11,7 @@ from lightning_autonet.core.errors import InputError
 
 @dataclass(frozen=True)
 class Listing:
-    """The four lists have an entry for each image."""
+    """A source's images, not yet decoded. ``keys``, ``labels``, ``splits`` and ``groups`` have an entry for each."""
 
     keys: list[Any]  # paths, or whatever ``read`` takes
     labels: list[str]
@@ -49,7 +49,7 @@ def class_name(name: str) -> str:
 
 
 def require_distinct(names: Iterable[str]) -> None:
-    """Cat and cat are one class typed twice, or two that Windows and macOS cannot keep apart."""
+    """Refuse names such as Cat and cat: one class typed twice, or two that Windows and macOS cannot keep apart."""
     seen: dict[str, str] = {}
     for name in names:
         plain = re.sub(r"(?<=\d)[.,]0+$|(?<=\w)\.$", "", unicodedata.normalize("NFKC", name).strip().casefold())

@@ -26,7 +26,7 @@ FramingChoice = Literal["auto", "crop", "pad", "squeeze"]
 
 @dataclass(frozen=True, kw_only=True)
 class ImageSource:
-    """The image DataModules explain the fields."""
+    """Where the images are and how to read them. ``ImageDataModule`` documents the fields."""
 
     dataset: str | Dataset
     root: str | Path | None
@@ -70,7 +70,7 @@ class ImageSource:
         return str(self.path) if self.dataset == "folder" else self.dataset
 
     def list(self, known_classes: Collection[str] = (), format_1: bool = False) -> Listing:
-        """``known_classes`` are those of a model that is to be evaluated."""
+        """List the images, without decoding them. ``known_classes`` are those of a model that is to be evaluated."""
         if not isinstance(self.dataset, str):
             given = {"train": self.dataset, "val": self.val_dataset, "test": self.test_dataset}
             return datasets.list_datasets({split: part for split, part in given.items() if part is not None})

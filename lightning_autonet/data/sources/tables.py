@@ -105,7 +105,7 @@ class Table:
         return column < len(self.header) and bool(FILE_COLUMN.fullmatch(_plain(self.header[column])))
 
     def column(self, *names: str) -> int | None:
-        """The column with the first of ``names`` that any has."""
+        """Return the index of the column with one of these titles, preferring the earlier names, or None."""
         for name in map(_plain, names):
             places = [n for n, title in enumerate(self.header) if _plain(title) == name and n != self.file_column]
             if len(places) > 1:
@@ -115,7 +115,7 @@ class Table:
         return None
 
     def split_column(self) -> int | None:
-        """A column such as "dataset" may hold splits, or something else."""
+        """Find the column of splits. One with a vague title, such as "dataset", must also hold a split's name."""
         others = (self.column(name) for name in OTHER_SPLIT_COLUMNS)
         with_splits = (column for column in others if any(split_named(_at(cells, column)) for _, cells in self.rows))
         return next(with_splits, None) if (column := self.column("split")) is None else column
@@ -124,7 +124,7 @@ class Table:
         return [_at(cells, column) for _, cells in self.rows]
 
     def labels(self, taken: Sequence[int | None]) -> list[str]:
-        """Each row's, from the column that is named so, the only other one, or a column of ones for each class."""
+        """Return each row's label: from a column titled as labels are, the only unused column, or one-hot columns."""
         if (column := self.column(*LABEL_COLUMNS)) is not None:
             return self.cells(column)
         filled = {column for _, cells in self.rows for column, cell in enumerate(cells) if cell}
@@ -212,7 +212,7 @@ def list_table(path: Path, root: Folder, group_by: str | None) -> Listing:
 
 
 def _splits_by_folder(items: list[Item]) -> tuple[dict[str, list[Item]], dict[str, str]]:
-    """One table may label the images of both train/ and test/. Also returns each split's folder."""
+    """Split the items by their folders, if those are such as train/ and test/. Also return each split's folder."""
     folders = {os.path.dirname(file) for file, _, _ in items}  # noqa: PTH120 (a Path for each file is slow)
     top = Path(os.path.commonpath(folders)) if folders else Path()
     names = {folder: (*Path(folder).relative_to(top).parts, "")[0] for folder in folders}
@@ -230,7 +230,10 @@ def _at(cells: list[str], column: int | None) -> str:
 
 
 def _files_of(table: Table) -> list[str | None]:
-    """Where train/1.png and test/1.png both exist, the table means the folder that has most of its names."""
+    """Find each row's file, or None.
+
+    If a name fits several, as with train/1.png and test/1.png, the folder that has most of the table's names wins.
+    """
     found = [table.index.find(cell) if (cell := _at(cells, table.file_column)) else [] for _, cells in table.rows]
     if any(len(files) > 1 for files in found):
         hits = Counter(folder for files in found for folder in {Path(file).parent for file in files})
@@ -246,13 +249,13 @@ def _files_of(table: Table) -> list[str | None]:
 
 
 def tables_in(root: Folder) -> list[Path]:
-    """Those at the top, or inside a wrapper."""
+    """Find the CSV and TSV files at the top of a folder, or just inside a single wrapper folder."""
     folders = [root, *(root.children if len(root.filled) == 1 else [])]
     return [Path(file) for folder in folders for file in folder.other_files if file.lower().endswith(TABLE_SUFFIXES)]
 
 
 def refuse_if_a_table_disagrees(root: Folder, listing: Listing) -> None:
-    """Folders such as part1/ and part2/ look like classes, until a table beside them gives the real ones."""
+    """Refuse folders such as part1/ and part2/ as classes, if a table beside them gives their images mixed labels."""
     folder_of = dict(zip(listing.keys, listing.labels, strict=True))
     for path in tables_in(root):
         labels_in: dict[str, Counter[str]] = defaultdict(Counter)

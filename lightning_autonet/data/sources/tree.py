@@ -57,7 +57,7 @@ class Folder:
 
 
 def read_tree(path: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES, above: tuple[str, ...] = ()) -> Folder:
-    """Links are followed, except to a folder that they lie in. ``above`` are the real paths of the parents."""
+    """Read a folder at every depth. ``above`` holds the real paths of its parents, so that no link leads in a loop."""
     folder = Folder(path, os.path.realpath(path))
     if len(above) > MAX_DEPTH:
         raise InputError(f"{path} lies more than {MAX_DEPTH} folders deep. Move its images up.")

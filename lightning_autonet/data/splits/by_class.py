@@ -23,7 +23,10 @@ class ClassSplit:
 
 
 def class_roles(listing: Listing, known: Identities, record: SplitRecord | None) -> dict[str, int]:
-    """A class is known by its name, or by most of its images. A Dataset's labels, such as 0 and 1, name nothing."""
+    """Return the role that each class had for a trained model, found by its name or by most of its images.
+
+    A Dataset's labels, such as 0 and 1, may mean anything. They count only if the model knows some of its images.
+    """
     roles: dict[str, list[int]] = defaultdict(list)
     for name, role in zip(listing.labels, known.roles.tolist(), strict=True):
         roles[name].append(role)
@@ -40,7 +43,7 @@ def split_by_class(
     roles: dict[str, int],
     new_classes_to: str | None = None,
 ) -> ClassSplit:
-    """The source's own splits where it has them; the others take ``fractions`` of the training classes.
+    """Divide the classes. Any split that the source lacks takes its share, in ``fractions``, of the training ones.
 
     A class that a model knows keeps its role. With ``new_classes_to``, all others go to that split.
     """
@@ -105,7 +108,7 @@ def _draw_classes(
 
 
 def _drop_copies(listing: Listing, rows: dict[str, np.ndarray], known: Identities) -> list[str]:
-    """A picture stays in one split. Where it is evaluated it counts once, or it could be its own support."""
+    """Keep each picture in one split, and only once in val or test, where a query could meet its copy as support."""
     dropped, evaluated = [], np.empty(0, int)
     for split in filter(rows.__contains__, ("test", "val", "train")):
         own = rows[split]

@@ -13,9 +13,9 @@ from lightning_autonet.data.sources.listing import Listing
 from lightning_autonet.data.splits.copies import components
 from lightning_autonet.data.splits.identity import Identities, highest_role
 
-ADMITTED = {"test": (UNKNOWN, TEST), "val": (UNKNOWN, UNUSED, TEST, VAL)}  # what an image may have been before
+ADMITTED = {"test": (UNKNOWN, TEST), "val": (UNKNOWN, UNUSED, TEST, VAL)}  # the earlier roles that each admits
 WAS = {TRAIN: "trained on", VAL: "was chosen on, as validation data", UNUSED: "left out of its own test"}
-MOST_JOINED_SHARE = 0.25  # of the groups, in one unit
+MOST_JOINED_SHARE = 0.25  # the largest share of all groups that shared pictures may join into one unit
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def split_by_image(
     groups_were_kept: bool = True,
     new_images_to: str | None = None,
 ) -> Split:
-    """The source's own splits where it has them; the others are drawn from its training images.
+    """Divide the images. The source's own splits are kept, and missing ones are drawn from its training images.
 
     An image that a model knows keeps its role. With ``new_images_to``, all others go to that split.
     """
@@ -88,7 +88,11 @@ def hold_out(
     required: np.ndarray | None = None,
     admitted: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rest of ``pool``, and whole units with ``fraction`` of every class: at least one, but never its last."""
+    """Hold out about ``fraction`` of every class in ``pool``, and return the remaining rows and the held-out ones.
+
+    Images that share a number in ``units`` stay together. Where it can, a class gives at least one image, but never its
+    last. ``required`` marks the images that must be held out, and ``admitted`` those that may be.
+    """
     shuffled = pool[torch.randperm(len(pool), generator=generator(seed, "shuffle")).numpy()]
     ordered = shuffled[labels[shuffled].argsort(kind="stable")]
     if not fraction:
@@ -123,9 +127,11 @@ def hold_out(
 
 
 def _units(listing: Listing, known: Identities, groups_were_kept: bool) -> np.ndarray:
-    """Groups join images only within a split that the source gives. Groups that share a picture are joined too.
+    """Number the images so that those which must stay in one split share a number: copies, and members of a group.
 
-    But one blank frame in every subject's folder would join them all. Then they stay apart, and it leaves training.
+    A group counts only within one of the source's own splits. Two groups that share a picture become one unit, unless
+    that joins too many, as one blank frame in every subject's folder would. The groups then stay apart, and the shared
+    picture is later dropped from training.
     """
     first_of: dict[tuple[str, str], int] = {}
     is_free = (known.roles == UNKNOWN) | groups_were_kept

@@ -1,4 +1,8 @@
-"""Recognising a picture, also after it was renamed, saved again or resized."""
+"""Recognising a picture, also after it was renamed, saved again or resized.
+
+An image's fingerprint has a digest of its bytes, which finds exact copies, and a "sketch", which finds near ones. The
+sketch is the image's lowest spatial frequencies, which resizing and compression hardly change.
+"""
 
 import hashlib
 import zlib
@@ -30,7 +34,7 @@ def digest_of(content: bytes) -> int:
 
 
 def encoding_of(picture: Picture) -> int:
-    """Equal for pictures of one size that are stored without loss, or as JPEGs of one quality. Never 0."""
+    """Hash how a picture is stored: its size, and any lossy format or JPEG quality. The hash is never 0."""
     if not isinstance(picture, Image.Image):
         return _encoding(header_of(picture).size[::-1], None, ())
     lossy = picture.format if picture.format in ("WEBP", "HEIF", "AVIF", "GIF") else None
@@ -44,7 +48,11 @@ def _encoding(size: tuple[int, int], lossy: str | None, quality: tuple[int, ...]
 
 
 def spectrum_of(picture: Picture) -> tuple[np.ndarray, float]:
-    """The lowest frequencies [SHAPES, SHAPES, RGB] at the scale of bytes, and the log of what that scaling took."""
+    """Return a picture's lowest frequencies [SHAPES, SHAPES, RGB], and the log of their scale.
+
+    Values that are not bytes are divided by that scale, which brings them into the range of bytes. For bytes the log is
+    0.
+    """
     if isinstance(picture, Image.Image):
         small = in_eight_bits(picture)
         if max(small.size) > 2 * SIDE:
@@ -80,7 +88,7 @@ def sketches_of(spectra: list[tuple[np.ndarray, float]]) -> np.ndarray:
 
 
 def find_copies(images: np.ndarray) -> np.ndarray:
-    """A number for each fingerprint, which copies of one picture share."""
+    """Number the fingerprints so that copies of one picture, exact or near, share a number."""
     _, firsts, file_of = np.unique(images["digest"], return_index=True, return_inverse=True)
     sketched = np.flatnonzero(images["encoding"][firsts])
     twins = sketched[_first_twins(images["sketch"][firsts[sketched]])]
@@ -90,9 +98,9 @@ def find_copies(images: np.ndarray) -> np.ndarray:
 
 
 def _first_twins(sketches: np.ndarray) -> np.ndarray:
-    """For each sketch, the first equal one: any number of files may differ only in their metadata.
+    """Return, for each sketch, the index of the first equal one. Many files may differ only in their metadata.
 
-    A flat sketch has no twin, since fine patterns of every kind give it.
+    A flat sketch is matched with no other, since fine patterns of every kind give the same one.
     """
     rows = np.ascontiguousarray(sketches).view(f"V{SKETCH_SIZE * sketches.itemsize}").ravel()
     _, firsts, kind_of = np.unique(rows, return_index=True, return_inverse=True)
@@ -101,7 +109,7 @@ def _first_twins(sketches: np.ndarray) -> np.ndarray:
 
 
 def components(count: int, pairs: np.ndarray) -> np.ndarray:
-    """A number for each of ``count`` things, shared by all that ``pairs`` [n, 2] join."""
+    """Number ``count`` things so that all those connected by ``pairs`` [n, 2] share a number."""
     links = coo_array((np.ones(len(pairs)), pairs.T), shape=(count, count))
     return connected_components(links, directed=False)[1]
 

@@ -20,7 +20,11 @@ class Identities:
 
     @classmethod
     def of(cls, fingerprints: np.ndarray, record: SplitRecord | None, published: bool) -> Self:
-        """In a published set every image counts as its own picture, and one that was tested on is tested on again."""
+        """Find the copies among the images, and each image's role in a model's ``record``.
+
+        A published set must keep its official test. So there every image counts as its own picture, and one that was
+        tested on is tested on again.
+        """
         count, recorded = len(fingerprints), record.images if record else np.empty(0, FINGERPRINT)
         together = np.concatenate([fingerprints, recorded])
         pictures = find_copies(together)
@@ -39,7 +43,7 @@ def highest_role(units: np.ndarray, roles: np.ndarray) -> np.ndarray:
 
 
 def recorded(fingerprints: np.ndarray, rows: dict[str, np.ndarray], earlier: SplitRecord | None) -> np.ndarray:
-    """The fingerprints with their roles. Those of an earlier training stay, also of files that are gone."""
+    """Return the fingerprints with their roles filled in, and all of an ``earlier`` record, even of files now gone."""
     images = fingerprints.copy()
     for split, own in rows.items():
         images["role"][own] = ROLE_OF_SPLIT[split]

@@ -15,7 +15,7 @@ MOST_DISTORTION = 1.5  # between two pictures of a squeezed set
 
 
 def choose_preprocessing(source: ImageSource, headers: Sequence[Header], model: Preprocessing | None) -> Preprocessing:
-    """The source's own settings come first, then the model's, then what suits the images."""
+    """Take each setting from the source if it is given there, or else from the model, or else from the images."""
     chosen = model or Preprocessing(framing=_framing(headers))
     if source.resized_crop:
         chosen = replace(chosen, framing="crop", crop_share=CENTRE_CROP_SHARE)
@@ -25,7 +25,7 @@ def choose_preprocessing(source: ImageSource, headers: Sequence[Header], model: 
 
 
 def _framing(headers: Sequence[Header]) -> FramingName:
-    """Both keep the whole picture. Squeezing uses every pixel, and does no harm if it distorts all pictures alike."""
+    """Squeeze if the pictures have similar shapes, so that all are distorted alike. Otherwise pad."""
     aspects = sorted(height / width for (height, width), _, _ in headers)
     outliers = len(aspects) // 10
     return "squeeze" if aspects[-1 - outliers] / aspects[outliers] <= MOST_DISTORTION else "pad"

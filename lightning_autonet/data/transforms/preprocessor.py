@@ -37,7 +37,7 @@ class Preprocessor:
 
     @property
     def least_side(self) -> int | None:
-        """What a JPEG may be decoded at, with more detail than any crop of it needs."""
+        """The smallest side that a JPEG may be decoded at, with detail to spare. None asks for the full size."""
         least = max(self.size) * (2 if self.settings.crop_share == 1 else 4)
         if self.transform:
             return None
@@ -47,7 +47,7 @@ class Preprocessor:
         return read_picture(file, self.least_side, self.settings.force_8_bit)
 
     def __call__(self, picture: Picture, name: object = "An image") -> np.ndarray:
-        """[H, W, C]: bytes, or floats that need no more scaling."""
+        """Return the network's input [H, W, C]: bytes, or floats that need no more scaling."""
         picture = self.transformed(picture, name)
         pixels = self._from_tensor(picture, name) if isinstance(picture, Tensor) else self._from_image(picture)
         if not self.settings.mean:
@@ -56,7 +56,7 @@ class Preprocessor:
         return ((pixels / np.float32(255) if pixels.dtype == np.uint8 else pixels) - mean) / std
 
     def transformed(self, picture: Picture, name: object) -> Image.Image | Tensor:
-        """In its range and through the user's transform, which gets a PIL image where that loses nothing."""
+        """Scale the picture's values and apply the user's transform, which gets a PIL image if that loses nothing."""
         scaled = self._in_range(picture, name)
         if self.transform is None:
             return scaled
@@ -72,7 +72,11 @@ class Preprocessor:
         return result
 
     def _in_range(self, picture: Picture, name: object) -> Image.Image | Tensor:
-        """Eight bits and a full sixteen are one scale, as in a viewer. Any other mixture has no common one."""
+        """Bring a picture to the training images' scale of values.
+
+        Eight bits and the full range of sixteen convert into each other, as in a viewer. Any other mixture of depths
+        has no common scale, and is refused.
+        """
         value_range = self.settings.value_range
         if not isinstance(picture, np.ndarray):
             if value_range is None:

@@ -19,7 +19,7 @@ Shape = tuple[int, ...]  # of one example
 
 
 def layer_cost(outputs: int, weights_each: int, pixels: int, is_depthwise: bool = False) -> Cost:
-    """A convolution or a linear layer, without its parameters."""
+    """Return the cost of running a convolution or a linear layer. Its parameters are left for the caller to count."""
     macs = outputs * weights_each * pixels
     return np.array([0, macs, 1, macs * is_depthwise, outputs * pixels], dtype=np.int64)
 

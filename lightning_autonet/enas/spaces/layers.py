@@ -20,7 +20,7 @@ def image_stem(spec: DataSpec, channels: int) -> nn.Module:
 
 
 def stem_cost(spec: DataSpec, channels: int) -> tuple[Cost, Shape]:
-    """With the height and width of its output."""
+    """Return the cost of ``image_stem``, and the height and width of its output."""
     halvings = spec.halvings_to(WORKING_SIDE)
     cost = part_cost((spec.in_channels, *spec.image_size), stem, spec.in_channels, channels, halvings)
     return cost, halved(spec.image_size, halvings)
@@ -41,7 +41,7 @@ class FactorizedReduction(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = with_even_sides(x)
-        if not self.training:  # which is quicker once exported
+        if not self.training:  # slicing is quicker once exported
             return self.bn(torch.cat([self.even(x[:, :, ::2, ::2]), self.odd(x[:, :, 1::2, 1::2])], dim=1))
         # The diagonal of each 2×2 block. Slices would give gradients that are not channels-last, and on AVX2
         # torch's narrow channels-last 1×1 convolution corrupts memory at stride 2.
@@ -57,7 +57,10 @@ def with_even_sides(x: Tensor) -> Tensor:
 
 
 class BatchStatisticsNorm(nn.Module):
-    """Batch normalisation with no running statistics. Callbacks take any of torch's own to have some."""
+    """Batch normalisation that always uses the batch's own statistics.
+
+    It does not subclass torch's, since callbacks assume that any BatchNorm has running statistics.
+    """
 
     def __init__(self, norm: nn.BatchNorm1d | nn.BatchNorm2d) -> None:
         super().__init__()

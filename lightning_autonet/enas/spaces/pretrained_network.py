@@ -13,7 +13,7 @@ from lightning_autonet.core.errors import InputError
 from lightning_autonet.core.layers import classifier, resized
 from lightning_autonet.core.spec import DataSpec, Normalize
 
-torch.fx.wrap("resized")  # in each file that calls it
+torch.fx.wrap("resized")  # torch.fx needs this in each file that calls the function
 SUPPORTED = re.compile(
     r"mobilenetv2_\d+d?|(tf_)?mobilenetv3_(large|small)(_minimal)?_\d+|(tf_)?efficientnet_(b|lite)\d"
     r"|(wide_)?resnet\d+[cdst]?(_2)?"
@@ -25,8 +25,8 @@ class ChannelGroup:
     """Channels that are kept or cut together, named by the paths of the layers that they pass through."""
 
     decision: str
-    writers: tuple[str, ...]  # whose outputs they are
-    readers: tuple[str, ...]  # whose inputs they are; the last one shows how much each matters
+    writers: tuple[str, ...]  # the layers that output these channels
+    readers: tuple[str, ...]  # the layers that take them in; the last one's weights give their importance
 
 
 class PretrainedNetwork(nn.Module):
@@ -69,7 +69,7 @@ class PretrainedNetwork(nn.Module):
         return self
 
     def skippable(self) -> list[str]:
-        """The blocks whose shortcut can stand in for them."""
+        """Name the blocks that can be left out, because their shortcut is the identity."""
         blocks: Mapping[str, Any] = dict(self.blocks.items())
         return [name for name, b in blocks.items() if (b.has_skip if hasattr(b, "has_skip") else b.downsample is None)]
 
@@ -94,7 +94,7 @@ class PretrainedNetwork(nn.Module):
 
 
 def _separate_activations(model: nn.Module) -> None:
-    """timm's BatchNormAct2d is a BatchNorm2d, so whatever replaces normalisation would drop its activation."""
+    """Split timm's BatchNormAct2d in two. It is a BatchNorm2d, so replacing it would also drop its activation."""
     for path, layer in list(model.named_modules()):
         if isinstance(layer, nn.BatchNorm2d) and hasattr(layer, "act"):
             norm = nn.BatchNorm2d(layer.num_features, layer.eps)
