@@ -2,7 +2,7 @@ PYTHON ?= python3
 CONFIG ?= enas/digits
 BIN := .venv/bin
 
-.PHONY: run test lint learn2learn gpu-check
+.PHONY: run test lint docs learn2learn gpu-check
 
 run: .venv/.installed
 	$(BIN)/lightning-autonet run --config $(CONFIG)
@@ -15,6 +15,10 @@ lint: .venv/.installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.installed-docs
+	$(BIN)/sphinx-build --conf-dir docs --fresh-env --fail-on-warning --quiet . build/docs
+	@echo "Open build/docs/index.html"
 
 gpu-check: .venv/peers/installed
 	$(BIN)/python -m benchmarks.gpu_check --peers .venv/peers --out gpu-check.json
@@ -36,4 +40,8 @@ $(BIN)/pip:
 
 .venv/.installed-test: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e '.[test]'
+	touch $@ .venv/.installed
+
+.venv/.installed-docs: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e '.[docs]'
 	touch $@ .venv/.installed

@@ -19,6 +19,10 @@ jobs:
           python-version: "3.11"
           cache: pip
       - run: .ci/run
+      - uses: actions/upload-artifact@v4
+        with:
+          name: docs
+          path: build/docs
 
   other-systems:
     strategy:
