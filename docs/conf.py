@@ -12,10 +12,15 @@ ROOT = Path(__file__).parents[1]
 project = "lightning-autonet"
 release = version_of(project)
 root_doc = "README"
-include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs", "docs/*.md"]
+include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/*.md"]
+exclude_patterns = [".*", "build", "data", "runs"]  # Sphinx would list all their files, .venv's included
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 myst_heading_anchors = 4
+smartquotes = False  # they would turn --option into a dash
 
+# Lightning's hooks, and methods that only the package calls.
+INTERNAL = "training_step, optimizer_step, fit_to_data, as_input, samplers, survey, module"
+autodoc_default_options = {"exclude-members": INTERNAL}
 autodoc_inherit_docstrings = False
 autodoc_member_order = "bysource"
 autodoc_typehints = "description"
@@ -37,7 +42,7 @@ def reference_entry(link):
 def navigation(readme):
     """List every other page: first those in the README's table of pages, in its order."""
     in_table = re.findall(r"^\| \[[^]]+\]\(([\w/-]+)\.md\)", readme, re.MULTILINE)
-    files = (file for pattern in include_patterns if pattern.endswith(".md") for file in sorted(ROOT.glob(pattern)))
+    files = (file for pattern in include_patterns for file in sorted(ROOT.glob(pattern)))
     pages = dict.fromkeys([*in_table, *(file.relative_to(ROOT).with_suffix("").as_posix() for file in files)])
     return "\n```{toctree}\n:hidden:\n" + "".join(f"{page}\n" for page in pages if page != root_doc) + "```\n"
 

@@ -5,7 +5,6 @@ import inspect
 import re
 import shutil
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +16,7 @@ REFERENCE = ROOT / "docs/api.md"
 
 
 class ShownOutput(doctest.OutputChecker):
-    """A statement that shows no output may print progress."""
+    """Progress may be printed before the output that an example shows, or where it shows none."""
 
     def check_output(self, want, got, optionflags):
         return not want or super().check_output(want, got, optionflags) or got.endswith(f"\n{want}")
@@ -50,7 +49,7 @@ def test_each_public_name_has_an_example_that_runs(name, example_files, monkeypa
     exec(re.search(r"```python\n(.*?)```", REFERENCE.read_text(encoding="utf-8"), re.DOTALL)[1], names)
     names["Trainer"] = partial(trainer, limit_train_batches=2, limit_val_batches=1)
     example = doctest.DocTestParser().get_doctest(getattr(autonet, name).__doc__, names, name, None, 0)
-    assert any(re.search(rf"\b({name}|{name.lower()})\b", line.source) for line in example.examples)
+    assert any(re.search(rf"\b{name}\b", line.source, re.IGNORECASE) for line in example.examples)
 
     report = []
     runner = doctest.DocTestRunner(ShownOutput(), verbose=False, optionflags=doctest.ELLIPSIS)
@@ -61,4 +60,4 @@ def test_the_reference_lists_each_public_name_once_with_its_file():
     entries = re.findall(r"^- \[`(\w+)`\]\((.+)\)$", REFERENCE.read_text(encoding="utf-8"), re.MULTILINE)
     assert sorted(name for name, _ in entries) == sorted(autonet.__all__)
     for name, link in entries:
-        assert (REFERENCE.parent / link).samefile(Path(inspect.getfile(getattr(autonet, name))))
+        assert (REFERENCE.parent / link).samefile(inspect.getfile(getattr(autonet, name)))

@@ -65,7 +65,7 @@ class Trial:
     """One run within a study. ``Method.trials`` and ``Method.baselines`` plan them, and ``compare`` runs them.
 
     Args:
-        arm: The name of what is being compared. Trials of one arm differ in their seed, and are averaged.
+        arm: The name of what is being compared. The scores of one arm's trials are averaged.
         config: The whole configuration of the run.
         folder: Its run folder, which the study fills in.
         results: Its results, which the study fills in once it has run.

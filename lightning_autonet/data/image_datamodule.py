@@ -39,7 +39,7 @@ class ImageDataModule(ImageDataModuleBase):
     """Labelled images for classification, from a folder, a known data set or your own Dataset.
 
     Batches are ``(images, labels)``, with pixels in [0, 1]; the model normalises them. Any split that the source lacks
-    is drawn from its training images, and copies of one picture always stay in one split.
+    is drawn from its training images, and copies of one picture stay in one split.
 
     Args:
         dataset: "folder" for the class folders in ``root``, the name of a known set, or a Dataset of (image, label).

@@ -119,7 +119,7 @@ class BarabasiAlbert(Wiring):
 
 @dataclass(frozen=True)
 class WattsStrogatz(Wiring):
-    """The Watts-Strogatz graph model (WS): a ring whose edges are rewired at random. It did best in the paper.
+    """The Watts-Strogatz graph model (WS): a ring whose edges are rewired at random.
 
     Args:
         k: Neighbours of each node in the ring; even.

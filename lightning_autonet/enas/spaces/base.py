@@ -49,7 +49,7 @@ class SearchSpace(ABC):
         ...     def forward(self, images, choices=None):
         ...         conv = self.convs[choices["kernel"] if choices else self.sizes[0]]
         ...         return self.classifier(conv(self.normalize(images)).relu().mean((2, 3)))
-        >>> search = ENASSearch(KernelSpace(), controller_updates=1, cost_tolerance=None)
+        >>> search = ENASSearch(KernelSpace(), controller_updates=1)
         >>> Trainer(max_epochs=1).fit(search, ImageDataModule("digits"))
         >>> search.derive().choices
         {'kernel': '...'}
