@@ -1,6 +1,6 @@
 """Every code block of the README and the docs runs, in its page's order and at a small budget.
 
-So do those of the released docs, which users have copied.
+So do those of the released docs, which users have copied. The tutorial makes its own data, in test_tutorial.py.
 """
 
 import os
@@ -20,7 +20,8 @@ from tests.helpers import BRIEF, BRIEF_ENAS, COMMAND, ROOT, cli, trainer, write_
 
 pytestmark = pytest.mark.usefixtures("quick_reports")
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*(ROOT / f"{name}.md" for name in ("README", "CONTRIBUTING", "CHANGELOG")), *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 INSTALLING = ("make ", "pip ", "python3 -m venv ")
 
 
@@ -74,12 +75,12 @@ def run_command(line, request):
         os.environ["RUN"] = str(folder)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p) and p != TUTORIAL], ids=lambda page: page.name)
 def test_every_code_block_runs(page, monkeypatch, request):
     run_blocks(blocks(page), monkeypatch, request)
 
 
-@pytest.mark.parametrize("released", released_pages())
+@pytest.mark.parametrize("released", list(released_pages()))
 def test_the_released_docs_programs_still_run(released, monkeypatch, request):
     run_blocks(released, monkeypatch, request)
 

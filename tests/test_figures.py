@@ -1,10 +1,12 @@
 """Each measured figure in the README and the docs is the one that its benchmark recorded for that place.
 
-A new table in docs/results.md goes into TABLES, and a figure in running text into SENTENCES, as
-``recorded(NAME, FIELD, ...)`` for a row of any file in benchmarks/results. A README headline names its own record.
+A new table in docs/results.md goes into TABLES, a row of the README into HEADLINES, and a figure in running text into
+SENTENCES, as ``recorded(NAME, FIELD, ...)`` for a row of any file in benchmarks/results. Every other number on any page
+must be in settings_in_docs.txt, which lists those that are no measurements.
 """
 
 import json
+import operator
 import re
 
 import pytest
@@ -20,7 +22,10 @@ TREEBANK = ("5way1shot", "5way2shot", "5way3shot")
 
 
 def recorded(name, *fields):
-    """A field with % before it is a percentage. A dot leads into a dictionary, a list, or the figures of a text."""
+    """A field with % before it is a percentage. A dot leads into a dictionary, a list, or the figures of a text.
+
+    "a ÷ b" is the ratio of two fields, and the key "max" takes the largest of a list.
+    """
     return [(name, field) for field in fields]
 
 
@@ -78,7 +83,7 @@ TABLES = {  # of docs/results.md, by how their heads begin: each row's first cel
     },
     "On TrashNet": {
         "The searched network": recorded("trashnet", "ours", "latency_ms"),
-        "Random children of its cost, from the same shared weights": rival("trashnet"),
+        "Random candidates of its cost, from the same shared weights": rival("trashnet"),
         "The run's baseline: the whole network at 64 pixels": rival("trashnet-baseline"),
         "By hand: the whole network at 128 pixels, far over the budget": rival("trashnet-whole")[:2],
         "By hand: that, then at 64 pixels for the rest of our run's time": rival("trashnet-smaller-images")[:2],
@@ -131,11 +136,25 @@ TABLES = {  # of docs/results.md, by how their heads begin: each row's first cel
     "Row": {f"`{name}`": speed(name) for name, row in RECORDS.items() if "floor" in row},
 }
 WITHOUT_RESULTS = ("In `DIR`",)  # the heads of other tables there
-HEADLINES = {  # by record, the README's rows whose figures are not simply its `ours` and `baseline`
-    "trashnet": recorded("trashnet", "ours", "latency_ms") + rival("trashnet-smaller-images")[:2],
-    "nas-bench-macro": recorded("nas-bench-macro", "ours", "baseline", "best"),
-    "matching-photos-trashnet-5shot": recorded("matching-photos-trashnet-5shot", "%ours", "%best_logistic"),
+FIVE_SHOTS = "matching-photos-trashnet-5shot"
+HEADLINES = {  # the README's rows, by their first cells
+    "The searched network": recorded("trashnet", "ours", "latency_ms"),
+    "By hand: the whole network on smaller images, fine-tuned for as long": rival("trashnet-smaller-images")[:2],
+    "By hand: the whole network, far over the budget": rival("trashnet-whole")[:2],
+    "`classify`": recorded(FIVE_SHOTS, "%ours"),
+    "By hand: tuned logistic regression on the same features": recorded(FIVE_SHOTS, "%best_logistic"),
+    "`classify --transductive`, in which the new images also help to label each other": recorded(
+        FIVE_SHOTS, "%transductive"
+    ),
+    "ENAS, judged by NAS-Bench-Macro's table of accuracies": recorded("nas-bench-macro", "ours", "baseline", "best"),
+    "ENAS, Penn Treebank, test perplexity (lower is better)": recorded("enas-ptb", "ours", "baseline"),
+    "ENAS, a reduced CIFAR-10": recorded("enas-against-random", "%ours", "%baseline"),
+    "RandWire, a JPEG copy of CIFAR-10": recorded("randwire-cifar10", "%ours", "%baseline"),
+    "Matching Networks, Omniglot 20-way 1-shot": recorded("matching-omniglot-20way1shot", "%ours", "%baseline"),
 }
+WIDEST_ON_OMNIGLOT = max(
+    (name for name in RECORDS if name.startswith("matching-omniglot")), key=lambda n: max(RECORDS[n]["each_ci95"])
+)
 SENTENCES = {  # wherever they stand in the README or the docs, with {} for each figure
     "one run took {} s": recorded("trashnet-latency", "seconds"),
     "scored {} at {} ms, and the whole network, which it delivered, {} at {} ms": recorded(
@@ -151,6 +170,13 @@ SENTENCES = {  # wherever they stand in the README or the docs, with {} for each
     "the micro search is {}× as fast as NNI's": recorded("enas-micro-search", "ratio"),
     "Matching Networks train {}× and evaluate {}× as fast": across("matching", ("train", "eval"), "ratio"),
     "are {}× to {}× as fast as our own plain versions": across("enas", ("recurrent-search", "macro-search"), "ratio"),
+    "even the floor is only {} and {} times as fast": [
+        (name, "baseline ÷ floor") for name in ("enas-recurrent-search", "matching-train")
+    ],
+    "intervals of at most ± {}": recorded(WIDEST_ON_OMNIGLOT, "%each_ci95.max"),
+    "are over {} seeds that played no part": recorded("controller", "seeds"),
+    "seeds and {} test images": recorded("trashnet-latency", "test/count"),
+    "`max_latency_ms` at {}, {} and {}, the": across("trashnet-latency", (0.4, 0.65, 1.0), "baseline"),
     "random architectures by {} ± {}": recorded("enas-against-random", "verdict.0", "verdict.1"),
     "retrained scores is {} over {}": recorded(
         "enas-against-random", "study.search/kendall_tau/enas", "study.search/kendall_tau_architectures"
@@ -159,10 +185,12 @@ SENTENCES = {  # wherever they stand in the README or the docs, with {} for each
 
 
 def value_of(name, field):
+    if " ÷ " in field:
+        return operator.truediv(*(value_of(name, part) for part in field.split(" ÷ ")))
     value = RECORDS[name]
     for key in field.lstrip("%").split("."):
         value = list(map(float, re.findall(FIGURE, value))) if isinstance(value, str) else value
-        value = value[int(key) if isinstance(value, list) else key]
+        value = max(value) if key == "max" else value[int(key) if isinstance(value, list) else key]
     return 100 * value if field.startswith("%") else value
 
 
@@ -181,15 +209,49 @@ def assert_recorded(figures, sources):
     assert figures == [shown_like(figure, value_of(*source)) for figure, source in zip(figures, sources, strict=True)]
 
 
+def cells_of(row):
+    return [cell.strip() for cell in row.split("|")[1:-1]]
+
+
 def table_rows(text):
     """Each row's cells, with the head of its table."""
     tables = re.findall(r"^\| (.+)\n\|[ :]*-.*\n((?:\|.*\n)+)", text, re.MULTILINE)
-    return [(head, [c.strip() for c in row.split("|")[1:-1]]) for head, body in tables for row in body.splitlines()]
+    return [(head, cells_of(row)) for head, body in tables for row in body.splitlines()]
 
 
-PAGES = {page.name: page.read_text(encoding="utf-8") for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+def pattern_of(sentence):
+    return f"({FIGURE})".join(map(re.escape, sentence.split("{}")))
+
+
+def flowing(text):
+    return " ".join(text.replace("**", "").split())
+
+
+def unaccounted(text):
+    """The numbers of a page, each in its context, that are in no checked row or sentence, and are not settings."""
+    text = "\n".join(line for line in text.splitlines() if cells_of(line) not in CHECKED_ROWS)
+    text = flowing(re.sub(r"^```.*?^```|^\d\. ", "", text, flags=re.DOTALL | re.MULTILINE))
+    patterns = [*map(pattern_of, SENTENCES), *(rf"(?<![\w.]){re.escape(s)}(?!\.?\d)" for s in SETTINGS), NOT_FIGURES]
+    known = {place for pattern in patterns for match in re.finditer(pattern, text) for place in range(*match.span())}
+    return [text[max(0, m.start() - 30) : m.end() + 30] for m in re.finditer(FIGURE, text) if m.start() not in known]
+
+
+NOT_FIGURES = "|".join(
+    [
+        r"`.+?`|\]\(.+?\)",  # code, and where a link leads
+        r"(CIFAR|ResNet|Conv|UTF|AVX)-\d+|\d+-(way|shot|bit)\b|et al\. \d{4}|95% (confidence )?interval",
+        r"\b\d+ ?× ?\d+\b|\b\d+ pixels",  # sizes of images and kernels
+        r"\b\d+\.\d+\.\d+\b|(Python|torch|torchvision|Pillow|timm|onnx|onnxscript|SLURM) \d+\.\d+",  # versions
+    ]
+)
+SETTINGS = re.findall(r"^[^#\n].*", (ROOT / "tests/settings_in_docs.txt").read_text(encoding="utf-8"), re.MULTILINE)
+FILES = [*(ROOT / f"{name}.md" for name in ("README", "CONTRIBUTING", "CHANGELOG")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = {page.name: page.read_text(encoding="utf-8") for page in FILES if not page.name.startswith("api")}
+NOTEBOOK = json.loads((ROOT / "docs/tutorial.ipynb").read_bytes())["cells"]
+PAGES["tutorial.ipynb"] = "\n".join("".join(cell["source"]) for cell in NOTEBOOK if cell["cell_type"] == "markdown")
 RESULTS = [(head, cells) for head, cells in table_rows(PAGES["results.md"]) if not head.startswith(WITHOUT_RESULTS)]
-README = [cells for head, cells in table_rows(PAGES["README.md"]) if head.endswith("| Recorded as |")]
+README = [cells for head, cells in table_rows(PAGES["README.md"]) if not head.startswith("Page |")]
+CHECKED_ROWS = README + [cells for _, cells in RESULTS]
 
 
 @pytest.mark.parametrize(("head", "cells"), RESULTS, ids=[cells[0] for _, cells in RESULTS])
@@ -199,25 +261,47 @@ def test_each_figure_of_a_table_is_its_own_record(head, cells):
     assert_recorded(figures_in(cells[1:]), rows[cells[0]])
 
 
-@pytest.mark.parametrize("cells", README, ids=lambda cells: cells[-1])
-def test_each_headline_names_its_preset_and_says_what_its_record_does(cells):
-    _, ours, beside, preset, name = cells
-    assert not preset or preset.strip("`") in preset_files()
-    fields = ["%" * ("%" in cell) + field for cell, field in ((ours, "ours"), (beside, "baseline"))]
-    assert_recorded(figures_in([ours, beside]), HEADLINES.get(name.strip("`")) or recorded(name.strip("`"), *fields))
+@pytest.mark.parametrize("cells", README, ids=lambda cells: cells[0])
+def test_each_headline_says_what_its_record_does_and_names_a_real_preset(cells):
+    assert cells[0] in HEADLINES, f"HEADLINES does not say where the row {cells[0]!r} was recorded"
+    assert_recorded(figures_in(cells[1:]), HEADLINES[cells[0]])
+    assert set(re.findall(r"`(.+?)`", cells[-1])) <= preset_files().keys()
 
 
 @pytest.mark.parametrize("sentence", SENTENCES)
 def test_each_figure_of_a_sentence_is_its_own_record(sentence):
-    pattern = f"({FIGURE})".join(map(re.escape, sentence.split("{}")))
-    matches = list(re.finditer(pattern, " ".join(" ".join(PAGES.values()).replace("**", "").split())))
+    matches = list(re.finditer(pattern_of(sentence), flowing(" ".join(PAGES.values()))))
     assert matches, "no page has this sentence"
     for match in matches:
         assert_recorded(list(match.groups()), SENTENCES[sentence])
 
 
+@pytest.mark.parametrize("page", PAGES)
+def test_no_number_is_printed_without_a_record_unless_it_is_a_setting(page):
+    assert unaccounted(PAGES[page]) == []
+
+
+@pytest.mark.parametrize(
+    "claim",
+    [
+        "It scores 91 on photos.",
+        "It is 1.2× as fast at 28 pixels.",
+        "It reaches **95%** with torch 2.14.",
+        "| Shortcut | Speed-up |\n|---|---|\n| Folding | 1.1 |\n",
+        "| On TrashNet | Accuracy | ms |\n|---|---|---|\n| The searched network | 99.1% | |\n",
+    ],
+)
+def test_a_figure_without_a_record_is_found_on_any_page(claim):
+    assert len(unaccounted(f"{PAGES['photos.md']}\n{claim}")) == 1
+
+
+def test_every_setting_is_still_on_a_page():
+    text = flowing(" ".join(PAGES.values()))
+    assert [setting for setting in SETTINGS if setting not in text] == []
+
+
 def test_every_table_is_found_and_no_two_records_have_one_name():
-    assert README
+    assert {cells[0] for cells in README} == HEADLINES.keys()
     assert [start for start in TABLES if not any(head.startswith(start) for head, _ in RESULTS)] == []
     assert len(RECORDS) == len(ROWS)
 
