@@ -35,8 +35,11 @@ def is_plain_cpu(x: Tensor, *layers: nn.Module) -> bool:
 
 
 def convolve_and_normalize_patches(x: Tensor, conv: nn.Conv2d, bn: nn.BatchNorm2d) -> Tensor:
-    """``bn(conv(x))`` for a first layer of stride 1. The mean and covariance of its patches, which are few values,
-    give the output's statistics, so normalisation folds into the weights even in training."""
+    """Compute ``bn(conv(x))`` in training as a single convolution, for a first layer of stride 1.
+
+    The mean and covariance of the input's patches are cheap to compute, and the output's batch statistics follow from
+    them. So the normalisation can be folded into the weights, as it usually is only at inference.
+    """
     size = conv.kernel_size[0]
     centre = x.detach().mean()  # taken out first, or else the gradient would lose digits to cancellation
     x = F.pad(x, [size // 2] * 4) - centre
@@ -67,7 +70,7 @@ def folded(conv: nn.Conv2d, bn: nn.BatchNorm2d, mean: Tensor, variance: Tensor) 
 
 
 def cross_entropies(logits: Tensor, targets: Tensor) -> Tensor:
-    """Each row's loss. torch makes three more tensors the size of the logits, which a vocabulary makes huge."""
+    """Return each row's loss. On a CPU this avoids torch's three temporaries the size of a vocabulary's logits."""
     if is_plain_cpu(logits):
         return _CrossEntropies.apply(logits, targets)
     return F.cross_entropy(logits, targets, reduction="none")

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 OptimizerName = Literal["adamw", "muon", "sgd", "momentum", "nesterov"]
 ScheduleName = Literal["cosine", "restarts", "constant"]
 FIRST_RESTART_EPOCHS = 10
-STEPS_OF_A_TIMED_RUN = 1000  # what its time is divided into, where no other limit is set
+STEPS_OF_A_TIMED_RUN = 1000  # nominal steps of a run whose only limit is max_time
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class OptimizerConfig:
     schedule: ScheduleName = "cosine"
     lr_warmup: float = 0.0
     min_lr: float = 0.0
-    first_cycle: float = 0.0  # the share of training that has a whole schedule to itself, before another begins
+    first_cycle: float = 0.0  # if set, the schedule runs once within this first share of training, and then again
 
     def __post_init__(self) -> None:
         for name, allowed in (("optimizer", get_args(OptimizerName)), ("schedule", get_args(ScheduleName))):

@@ -13,7 +13,28 @@ from lightning_autonet.core.tasks import Classification, Network, Outputs, Task
 
 
 class SupervisedModule(AutonetModule):
-    """A subclass needs only a ``kind`` and ``build_network``. By default it classifies images."""
+    """The base for a classifier of your own, which supplies the steps, the loss and the scores.
+
+    A subclass sets ``kind``, its name in checkpoints, and writes ``build_network``, which returns a network from images
+    to logits. It then works with ``run``, ``compare``, ``classify``, ``export`` and the report.
+
+    Start the network with ``Normalize(spec)``, since images arrive with pixels in [0, 1]. Name its last layer
+    ``classifier``, so that fine-tuning can replace it. If the constructor has arguments, call ``save_hyperparameters``
+    in it. Any torchmetrics metric that you put in ``metrics`` is logged beside the built-in scores.
+
+    Example:
+        >>> from collections import OrderedDict
+        >>> class Linear(SupervisedModule):
+        ...     kind = "Linear"
+        ...
+        ...     def build_network(self, spec):
+        ...         head = nn.Linear(spec.example().numel(), spec.num_classes)
+        ...         return nn.Sequential(OrderedDict(normalize=Normalize(spec), flat=nn.Flatten(), classifier=head))
+        >>> model = Linear()
+        >>> Trainer(max_epochs=1).fit(model, ImageDataModule("digits"))
+        >>> model.network.classifier
+        Linear(in_features=64, out_features=10, bias=True)
+    """
 
     def __init__(
         self,

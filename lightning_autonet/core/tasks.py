@@ -41,7 +41,7 @@ class Classification:
         self.carried: dict[str, Tensor] = {}
 
     def prepare(self, spec: DataSpec, device: torch.device) -> None:
-        """Before training."""
+        """Compute the class weights, before training."""
         if self.class_weight is not None:
             self.weights = _class_weights(self.class_weight, spec).to(device)
 
@@ -71,7 +71,7 @@ class Classification:
         return metrics | ({"ece": _CalibrationError(count, validate_args=False)} if in_full else {})
 
     def example_scores(self, outputs: Outputs) -> Tensor:
-        """One value for each example; ``score_of`` their mean is the metric."""
+        """Return 1 for each right answer and 0 for each wrong one. ``score_of`` turns their mean into the metric."""
         return (outputs["logits"].argmax(1) == outputs["labels"]).float()
 
     def score_of(self, mean: Tensor) -> Tensor:
@@ -82,14 +82,14 @@ class Classification:
 
 
 class _CalibrationError(MulticlassCalibrationError):
-    """Its parent would take logits that happen to lie in [0, 1] for probabilities."""
+    """Always applies the softmax. torchmetrics would take logits that happen to lie in [0, 1] for probabilities."""
 
     def update(self, preds: Tensor, target: Tensor) -> None:
         super().update(preds.softmax(1), target)
 
 
 def _class_weights(given: ClassWeight, spec: DataSpec) -> Tensor:
-    """Scaled so that the mean training image weighs one, where the counts are known."""
+    """Return each class's weight in the loss, scaled so that the mean training image weighs one."""
     counts = torch.tensor(spec.class_counts or [1] * spec.num_classes, dtype=torch.float)
     if given == "balanced":
         if not any(spec.class_counts):

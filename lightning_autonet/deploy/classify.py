@@ -48,7 +48,7 @@ def classify(
     cache: str | Path | None = None,
     report: str | Path | None = None,
 ) -> Iterator[Prediction]:
-    """Label images a batch at a time. Any that cannot be read are named in an error after all the others.
+    """Label image files, with a trained classifier or from a few examples of each class.
 
     Args:
         model: A trained RandWire, ENASRetrain or MatchingNetwork; a MatchingNetwork with a pretrained backbone; or
@@ -64,6 +64,18 @@ def classify(
         transductive: Let the images help to label each other. Labels then come only once all are read.
         cache: A folder in which to keep the model's output for each file.
         report: An HTML file to write once the last prediction has been taken.
+
+    Returns:
+        An iterator of ``(path, label, probability)``, which labels a batch at a time as it is read. With ``support``,
+        each also has a ``similarity`` to the examples. Files that cannot be read are skipped, and named in an
+        ``InputError`` after the last prediction.
+
+    Example:
+        >>> model = load("model.ckpt")
+        >>> for path, label, probability in classify(model, "new_photos"):
+        ...     print(path, label, probability)
+        >>> sorted({label for _, label, _ in classify(model, "new_photos", support="examples")})
+        ['fox', 'owl']
     """
     require_at_least(1, batch_size=batch_size)
     require_support(support, transductive=transductive, report=report)
@@ -107,7 +119,7 @@ class _Labeller:
             yield from self._labelled(paths, features)
 
     def _together(self, files: Iterable[str]) -> Iterator[Prediction]:
-        """In random groups, so that memory is bounded and a group is like the whole, however the files are sorted."""
+        """Label transductively, in groups that bound the memory. They are random, so that each is like the whole."""
         files = list(files)
         distinct = sorted(set(files))
         found: dict[str, Prediction] = {}

@@ -41,14 +41,24 @@ def embed(
     transform: Transform | None = None,
     cache: str | Path | None = None,
 ) -> Embeddings:
-    """Each image's features, as ``paths, features``. The arguments are those of ``classify``."""
+    """Compute a feature vector for each image file. The arguments are those of ``classify``.
+
+    Returns:
+        ``paths, features``: the files, and a tensor [images, features] on the CPU. A classifier's features are what its
+        last layer would get.
+
+    Example:
+        >>> paths, features = embed(load("model.ckpt"), "new_photos")
+        >>> len(paths), features.shape
+        (4, torch.Size([4, 1280]))
+    """
     files, model = image_files(images), usable(model)
     encoder = Encoder(model, Features(as_matching(model).network), transform, batch_size, cache)
     return encoder.all_of(files)
 
 
 class Features(nn.Module):
-    """A Matching Network's f, or its g, before any context."""
+    """A Matching Network's embedding of queries (the paper's f) or of examples (g), without the full-context LSTMs."""
 
     def __init__(self, matcher: Matcher, as_queries: bool = True) -> None:
         super().__init__()
@@ -62,7 +72,7 @@ class Features(nn.Module):
 
 
 class Encoder(nn.Module):
-    """A copy of ``network``, behind all that ``model`` needs done to a file."""
+    """Runs a frozen copy of ``network`` on image files, which it reads and normalises as ``model`` expects."""
 
     def __init__(
         self,
@@ -188,7 +198,7 @@ def _result_or_problem(read: Callable[[str], Any], file: str) -> Any:
 
 
 def _stated_normalization(spec: DataSpec) -> nn.Module:
-    """What the user's own loaders did before the network got an image."""
+    """Return a layer that repeats the normalisation which the user's own loaders did, if one was stated."""
     if spec.preprocessing is None or not spec.preprocessing.mean:
         return nn.Identity()
     mean, std = spec.preprocessing.mean, spec.preprocessing.std

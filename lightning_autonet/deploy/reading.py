@@ -27,7 +27,7 @@ Support = str | Path | Mapping[str, str | Path | Iterable[str | Path]]  # a fold
 
 
 class UnfitTransform(InputError):
-    """It is no fault of one image, so there is no point in going on to the next."""
+    """The user's transform gives the wrong size. Unlike an unreadable file, this stops the labelling at once."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def as_batch(images: Sequence[np.ndarray], device: torch.device) -> Tensor:
 
 
 def note(text: str) -> None:
-    """Standard output may be the table of labels."""
+    """Print to standard error, since standard output may be the table of labels."""
     print(printable(text), file=sys.stderr)
 
 

@@ -69,7 +69,11 @@ class Candidate:
 
 
 def derive(search: "ENASSearch", validation: Batches, training: Any, seed: int) -> list[Candidate]:
-    """Each distinct candidate, best first. A few batches are too noisy to pick a winner, so they pick the finalists."""
+    """Rank the candidates, best first.
+
+    All are screened on a few batches. That is too noisy to pick a winner, so it only picks the finalists, which race
+    (see ``race``) and are then scored on all validation data.
+    """
     budget, rng = search.budget(), random.Random(seed_from(search.run_seed, "derive", seed))
     first, by_loss = rng.randrange(len(validation)), search.reward == "log_loss"
     batches = min(SCREENING_BATCHES, len(validation)) if by_loss else 1
@@ -105,7 +109,7 @@ def derive(search: "ENASSearch", validation: Batches, training: Any, seed: int) 
 
 
 def _agreed(search: "ENASSearch", ranking: list[Candidate]) -> list[Candidate]:
-    """Timings, and training on a GPU, differ between processes, which must all go on with one architecture."""
+    """Make all processes adopt one ranking. Their own may differ, through timings or through training on a GPU."""
     own = json.dumps([asdict(candidate) for candidate in ranking])
     key = seed_from(search.run_seed, search.batches_searched, next(_DERIVATIONS))
     agreed = json.loads(private.first_to_arrive(f"derived/{key}", own))
@@ -117,14 +121,14 @@ def _candidates(search: "ENASSearch", seed: int, rng: random.Random) -> list[Cho
     if not search.updates_done:
         return budget.random_children(wanted, rng)
     drawn = _distinct(budget.select([search.likeliest()], 1, rng) + search.sample(wanted, "derive", seed)[1:])
-    for _ in range(WIDENINGS if search.cost_tolerance else 0):  # a sure controller repeats itself
+    for _ in range(WIDENINGS if search.cost_tolerance else 0):  # a confident controller draws few distinct ones
         if len(drawn) < wanted:
             drawn = _distinct(drawn + budget.select(_relatives(search.space, drawn, rng), wanted, rng))
     return drawn[:wanted]
 
 
 def _relatives(space: SearchSpace, children: list[Choices], rng: random.Random) -> Iterator[Choices]:
-    """Two changes away, since a saving in one place must pay for a cost in another."""
+    """Yield children two mutations away from these. One would rarely do: a saving must pay for each added cost."""
     while True:
         yield space.mutated(space.mutated(rng.choice(children), rng), rng)
 
@@ -134,7 +138,7 @@ def _distinct(children: Iterable[Choices]) -> list[Choices]:
 
 
 def race(search: "ENASSearch", choices: Choices, training: Any, validation: Batches, steps: int) -> Scores:
-    """A child's scores after it has had a copy of the shared weights to itself. All finalists get the same batches."""
+    """Train one child alone for ``steps``, on a copy of the shared weights, and score it. All get the same batches."""
     network, task = copy.deepcopy(search.network).train(), copy.copy(search.task)
     task.carried = {}
     task.prepare(search.spec, search.device)
@@ -154,11 +158,11 @@ def race(search: "ENASSearch", choices: Choices, training: Any, validation: Batc
 
 
 def _first_batches(loader: Any, steps: int) -> Iterator[Any]:
-    if isinstance(loader, DataLoader) and isinstance(loader.dataset, Batches):  # ours go on by number
+    if isinstance(loader, DataLoader) and isinstance(loader.dataset, Batches):  # these can be indexed past one epoch
         return map(loader.dataset.__getitem__, range(steps))
     return islice(chain.from_iterable(repeat(loader, steps)), steps)
 
 
 def _shown(items: Collection[Item], title: str) -> Iterable[Item]:
-    """With a progress bar, on a terminal, once the wait is long enough to wonder about."""
+    """Wrap items in a progress bar, which appears only on a terminal and after a few seconds."""
     return tqdm(items, title, leave=False, delay=3, disable=bool(rank_zero_only.rank) or None)  # type: ignore[attr-defined]

@@ -19,10 +19,12 @@ PERPLEXITY_REWARD = 80.0  # the paper's c in c / perplexity
 
 
 def train_controller(search: "ENASSearch", held_out: Batches, update: int) -> dict[str, float]:
-    """One update, and its means over all ranks. Its number decides the children and the batches."""
+    """Do controller update number ``update``, which seeds its draws. Return its statistics, averaged over ranks."""
     settings, strategy = search.controller.settings, search.trainer.strategy
     stream = generator(search.run_seed, "update", update, search.global_rank)
-    if search.cost_tolerance:  # advantages that sum to zero make this the gradient of the policy within the band
+    # Only children in the band of costs are kept. Advantages that sum to zero make this the policy gradient within that
+    # band.
+    if search.cost_tolerance:
         samples = search.controller(
             settings.samples, given=search.sample(settings.samples, "update", update, search.global_rank)
         )

@@ -60,6 +60,12 @@ class ENASRetrain(ENASModule):
         image_size: Image side, or (height, width), that the network is laid out for. By default from the data.
         class_names: With your own loaders, the name of each class, in the order of the labels.
         preprocessing: With your own loaders, what they do to an image, so that new files can be treated alike.
+
+    Example:
+        >>> model = ENASRetrain("enas-micro", build_with={"layers": 2, "channels": 8})  # or search.derive()
+        >>> Trainer(max_epochs=1).fit(model, ImageDataModule("digits"))
+        >>> model.eval()(torch.rand(1, 1, 8, 8)).shape
+        torch.Size([1, 10])
     """
 
     kind = "ENASRetrain"
@@ -120,7 +126,7 @@ class ENASRetrain(ENASModule):
             self._inherit(architecture.inheritance)
 
     def _inherit(self, inheritance: Inheritance) -> None:
-        """The record of the split comes along, so what the weights have seen is never tested."""
+        """Take the search's weights, and its record of the split, so that no image they have seen is tested on."""
         assert isinstance(self.space, PretrainedSpace)
         spec = inheritance.spec
         preprocessing = spec.preprocessing and replace(spec.preprocessing, image_size=None)
@@ -157,7 +163,7 @@ class ENASRetrain(ENASModule):
         return [] if self.average_from is None else [LateWeightAveraging(self.average_from)]
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        if isinstance(progress := getattr(self.network, "progress", None), Tensor):  # with which drop path grows
+        if isinstance(progress := getattr(self.network, "progress", None), Tensor):  # drop path grows with it
             progress.fill_(self.progress.share)
         if isinstance(self.task, LanguageModelling):
             is_early = self.progress.share <= SAMPLED_SOFTMAX_UNTIL

@@ -45,7 +45,7 @@ CURVES = ("reward", "entropy", "baseline")
 
 
 class ENASSearch(ENASModule):
-    """Searches a space for a good network, with weights that all candidates share (Pham et al. 2018).
+    """Searches a space for a good network, with weights that all candidates ("children") share (Pham et al. 2018).
 
     Args:
         space: What to search. By default the paper's micro space.
@@ -69,8 +69,7 @@ class ENASSearch(ENASModule):
         max_params: Most parameters that the retrained network may have.
         max_macs: Most multiply-adds, per image or token, that the retrained network may take.
         max_latency_ms: Most time that its export may take for one image, in onnxruntime on one thread of this machine.
-        class_weight: "balanced", which weighs all classes alike in the loss however common they are, or a number
-            for each class, in order or by name.
+        class_weight: "balanced" to weigh all classes alike in the loss, or a number for each, in order or by name.
         optimizer: The optimizer of the shared weights, by name.
         lr: Their peak learning rate. By default 0.005, or 0.001 for pretrained weights.
         weight_decay: Weight decay, as the optimizer defines it.
@@ -80,6 +79,11 @@ class ENASSearch(ENASModule):
         max_grad_norm: Gradients of the shared weights are clipped to this norm.
         in_channels: Channels of an image. By default from the data.
         image_size: Image side, or (height, width), that the network is laid out for. By default from the data.
+
+    Example:
+        >>> search = ENASSearch(MicroSpace(layers=1, channels=8, nodes=2), controller_updates=1, candidates=4)
+        >>> Trainer(max_epochs=1).fit(search, ImageDataModule("digits"))
+        >>> model = ENASRetrain(search.derive())  # the best candidate, ready to be trained from scratch
     """
 
     kind = "ENASSearch"
@@ -207,9 +211,7 @@ class ENASSearch(ENASModule):
             self.latency_rates, self._budget = self.trainer.strategy.broadcast(rates), None
         if (budget := self.budget()).targets and not self.space.text:
             say(budget.describe())
-        self.controller_optimizer.load_state_dict(
-            self.controller_optimizer.state_dict()
-        )  # which moves it to the device
+        self.controller_optimizer.load_state_dict(self.controller_optimizer.state_dict())  # moves it to the device
 
     @property
     def updates_done(self) -> int:
@@ -218,7 +220,7 @@ class ENASSearch(ENASModule):
     # The search
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        """The shared weights of this step's children. Those of other operations get no gradient, and stay still."""
+        """Train the shared weights that this step's children use. All others get no gradient, and stay as they are."""
         carried, losses = dict(self.task.carried), []
         with step_randomness(self):
             for choices in self._children():
@@ -264,7 +266,7 @@ class ENASSearch(ENASModule):
         return done % self.controller_every < self.trainer.accumulate_grad_batches or done == progress.total_batches
 
     def _children(self) -> list[Choices]:
-        """This step's children. All ranks draw the same ones, so each operation gets the whole batch's gradient."""
+        """Draw this step's children. All ranks draw the same, so each operation gets the whole batch's gradient."""
         count, batches = self.children_per_step, self.progress.batches
         if self._trains_whole():
             return [self._whole()]
@@ -283,7 +285,7 @@ class ENASSearch(ENASModule):
         return self._drawn[1][place * count : (place + 1) * count]
 
     def sample(self, count: int, *key: int | str) -> list[Choices]:
-        """Children from the controller, near the target cost if there is one. ``key`` decides the draw."""
+        """Draw ``count`` children from the controller, near any target cost. The same ``key`` gives the same draw."""
         stream = generator(self.run_seed, *key)
         rounds = (self.controller(4 * count if self.cost_tolerance else count, stream) for _ in range(DRAWS_PER_CHILD))
         with torch.no_grad():
@@ -303,7 +305,7 @@ class ENASSearch(ENASModule):
     # Children
 
     def child(self, choices: Choices) -> Any:
-        """One child with the shared weights, as a function of the inputs."""
+        """Return a function that runs one child network with the shared weights."""
         return partial(self.network, choices=choices)
 
     def likeliest(self) -> Choices:
@@ -314,7 +316,7 @@ class ENASSearch(ENASModule):
         return self.budget().select([self.likeliest()], 1, random.Random(0))[0]
 
     def forward(self, *inputs: Tensor | None, **options: Any) -> Any:
-        """The controller's likeliest child, moved to the target cost if need be, with the shared weights."""
+        """Run the controller's likeliest child with the shared weights, after moving it to the target cost."""
         return self.child(self._likeliest_near_target())(*inputs, **options)
 
     def on_validation_start(self) -> None:
@@ -349,12 +351,12 @@ class ENASSearch(ENASModule):
         return self._budget
 
     def score(self, choices: Choices, validation: Any = None) -> float:
-        """A child's accuracy or perplexity with the shared weights, on a loader or on what ``fit`` validated with."""
+        """Measure a child's accuracy or perplexity with the shared weights, by default on ``fit``'s validation data."""
         with evaluating(self.network):
             return float(self.scores(choices, self._batches(validation)).score)
 
     def derive(self, validation: Any = None, seed: int = 0, training: Any = None) -> Architecture:
-        """The best of ``candidates`` children within the budget. All of them are left in ``ranking``.
+        """Return the best of ``candidates`` children within the budget, and leave all their scores in ``ranking``.
 
         The loaders are by default those of ``fit``. Without one for ``training``, the finalists do not race.
         """

@@ -10,7 +10,7 @@ from lightning_autonet.core.spec import DataSpec
 
 
 class FirstConvBN(ConvBN):
-    """It makes the largest tensor by far, so on a CPU it pays to take its statistics from the input's patches."""
+    """Conv4's first layer. Its output is by far the largest, so on a CPU it gets batch statistics from the input."""
 
     def forward(self, x: Tensor) -> Tensor:
         may_bypass = self.bn.training and self.has_stock_layers and kernels.is_plain_cpu(x, self.conv, self.bn)

@@ -91,6 +91,13 @@ class MatchingNetwork(AutonetModule):
         image_size: Image side, or (height, width), that the backbone is laid out for. By default a torchvision or
             timm model's own, to which images are scaled, and otherwise the data's.
         preprocessing: With your own loaders, what they do to an image, so that new files can be treated alike.
+
+    Example:
+        >>> model = MatchingNetwork()
+        >>> Trainer(max_epochs=1).fit(model, EpisodicDataModule("glyphs", n_way=5))
+        >>> support, labels, queries = torch.rand(3, 1, 28, 28), torch.tensor([0, 1, 2]), torch.rand(7, 1, 28, 28)
+        >>> model.eval()(support, labels, queries).shape  # a log-probability for each query and class
+        torch.Size([7, 3])
     """
 
     kind = "MatchingNetwork"
@@ -177,7 +184,7 @@ class MatchingNetwork(AutonetModule):
         return Matcher(backbone, spec, config, not normalizes_itself, context_size)
 
     def fit_to_data(self) -> None:
-        """A network that was built before it saw the data gets LSTMs for the features of the data's images."""
+        """Also resize the full-context LSTMs, if they were built for another image size than the data's."""
         data = sizing.fit_to_data(self)
         if data and data.image_size != self.spec.image_size and not self.trained and self.network.support_context:
             count = self.network.feature_count(replace(self.spec, image_size=data.image_size))
@@ -240,17 +247,17 @@ class MatchingNetwork(AutonetModule):
         return like_episodes(fitted_log_probabilities(examples, labels, asked), support_labels)
 
     def as_input(self, examples: Tensor) -> Tensor:
-        """Lightning moves and converts the tensors of a batch, but not those that are read from a pool later."""
+        """Give examples the network's device and type. Lightning does so for a batch, but not for a pool's examples."""
         return examples.to(self.network.log_scale) if examples.is_floating_point() else examples.to(self.device)
 
     def adapted_to(self, support: Tensor, labels: Tensor) -> Matcher:
-        """The network for one support set: a fine-tuned copy, if that is asked for."""
+        """Return the network to use for one support set: with ``finetune_steps``, a copy that is fine-tuned on it."""
         if not self.finetune_steps:
             return self.network
         return finetuned(self.network, support, labels, self.finetune_steps, self.finetune_lr)
 
     def cost(self) -> dict[str, int]:
-        """The multiply-adds are those of embedding one example."""
+        """Count the network's "parameters", and the multiply-adds ("macs") of embedding one example."""
         macs = count_macs(self.network.backbone, self.spec.example()) * (4 if self.network_config.four_turns else 1)
         return {"parameters": count_parameters(self.network), "macs": macs}
 
@@ -298,7 +305,7 @@ class MatchingNetwork(AutonetModule):
         self.evaluation.update(lambda: {"scores": EpisodeAccuracy(classes, is_test)}, prefix, postfix, guesses, truth)
 
     def _measure_users_own(self, outputs: Outputs, prefix: str, postfix: str) -> None:
-        """They get the queries of all episodes as one batch."""
+        """Update the metrics in ``self.metrics``, which get the queries of all episodes as one batch."""
         if len(self.metrics):
             queries = outputs["logits"].flatten(0, 1), outputs["labels"].flatten()
             self.evaluation.update(lambda: dict(self.metrics.items()), prefix, postfix, *queries, group="own")
@@ -306,7 +313,7 @@ class MatchingNetwork(AutonetModule):
     def _log_probabilities(self, batch: Any, adapt: bool = False) -> Tensor:
         if isinstance(batch, Episodes) and not adapt:
             view = "queries" if self._two_encoders else "support"
-            if self.fits_attention:  # which compares like with like
+            if self.fits_attention:  # fitted attention needs both sides from one encoder
                 examples, queries = self._cache(batch).gather(batch, view, view)
                 return fitted_log_probabilities(examples, _labels(batch)[0], queries)
             features = self._cache(batch).gather(batch, "support", view)
@@ -353,7 +360,7 @@ def _with_episode_axis(batch: Any, count: int = 4) -> tuple[Tensor, ...]:
 
 
 def _labels(batch: Any) -> list[Tensor]:
-    """Those of the support set and of the queries, without reading any example."""
+    """Return the labels of the support set and of the queries, without reading any example."""
     if isinstance(batch, Episodes):
         return [batch.support_labels.to(batch.device), batch.query_labels.to(batch.device)]
     return list(_with_episode_axis(batch)[1::2])

@@ -19,11 +19,17 @@ from lightning_autonet.randwire.network import Operation, RandWireConfig, RandWi
 
 
 class RandWireGenerator(Callback):
-    """Gives an untrained ``RandWire`` its graphs. A trained or loaded one keeps those it has.
+    """A callback that draws the graphs of an untrained ``RandWire``. A trained or loaded one keeps those it has.
 
     Args:
         wiring: The random graph model, or a networkx graph to use for every stage.
         seed: Decides the graphs, whatever the run's seed is.
+
+    Example:
+        >>> model, generator = RandWire(channels=8, nodes=8), RandWireGenerator(BarabasiAlbert(m=2), seed=1)
+        >>> Trainer(max_epochs=1, callbacks=[generator]).fit(model, ImageDataModule("digits"))
+        >>> [len(graph.edges) for graph in model.graphs]  # one graph for each stage
+        [12, 12, 12]
     """
 
     def __init__(self, wiring: Wiring | nx.Graph | None = None, seed: int = 0) -> None:
@@ -40,6 +46,8 @@ class RandWireGenerator(Callback):
 
 class RandWire(SupervisedModule):
     """An image classifier whose stages are random graphs (Xie et al. 2019).
+
+    The graphs come from a ``RandWireGenerator`` among the Trainer's callbacks, or else from that class's defaults.
 
     Args:
         num_classes: Number of classes. By default from the data.
@@ -67,6 +75,12 @@ class RandWire(SupervisedModule):
         image_size: Image side, or (height, width), that the network is laid out for. By default from the data.
         class_names: With your own loaders, the name of each class, in the order of the labels.
         preprocessing: With your own loaders, what they do to an image, so that new files can be treated alike.
+
+    Example:
+        >>> model = RandWire(channels=16, nodes=8)
+        >>> Trainer(max_epochs=1).fit(model, ImageDataModule("digits"))
+        >>> model.eval()(torch.rand(1, 1, 8, 8)).shape
+        torch.Size([1, 10])
     """
 
     kind = "RandWire"
@@ -117,7 +131,7 @@ class RandWire(SupervisedModule):
         return self.network_config.build(self.graphs, spec)
 
     def fit_to_data(self) -> None:
-        """The generator is asked here, since another callback may want the network before the generator's turn."""
+        """Also take the generator's graphs. Its own hook would be too late if an earlier callback wants the network."""
         generators = [c for c in self.trainer.callbacks if isinstance(c, RandWireGenerator)]  # type: ignore[attr-defined]
         graphs = generators[-1].graphs(self.network_config) if generators else self.graphs
         if not self.trained and graphs != self.graphs:

@@ -84,7 +84,7 @@ class Stage(nn.Module):
         return add_up(*ends) / len(ends)
 
     def _kept(self, cut: Collection[Edge]) -> Sequence[Tensor | None]:
-        """For each node, which of its edges work. Edge drop is drawn on the device, so nothing waits for the draw."""
+        """Return each node's mask of working edges, or None. Edge drop is drawn on the device, to avoid a wait."""
         degrees = [len(sources) for sources in self.inputs]
         droppable = [degree for degree in degrees if degree > 1]
         if not cut and not (self.training and self.edge_drop and droppable):
@@ -225,9 +225,16 @@ def build_randwire(
     in_channels: int = 3,
     image_size: ImageSize | None = None,
 ) -> RandWireNetwork:
-    """A plain RandWire network with fresh weights. The arguments are those of ``RandWire`` and ``RandWireGenerator``.
+    """Build a RandWire network as a plain ``nn.Module`` with fresh weights, for use without Lightning.
 
-    ``num_classes=0`` gives pooled features. ``image_size`` is 32 for the compact regime and otherwise 224.
+    The arguments are those of ``RandWire`` and ``RandWireGenerator``, and the defaults give the paper's small network.
+
+    ``num_classes=0`` gives pooled features. ``image_size`` is by default 224, or 32 in the compact regime.
+
+    Example:
+        >>> network = build_randwire(ErdosRenyi(p=0.3), regime="compact", channels=16, nodes=8, num_classes=10)
+        >>> network(torch.rand(2, 3, 32, 32)).shape
+        torch.Size([2, 10])
     """
     config = RandWireConfig(regime, channels, nodes, operation, dropout, edge_drop, target_macs)
     spec = DataSpec(num_classes, in_channels, as_pair(image_size or (32 if regime == "compact" else 224)))

@@ -25,6 +25,10 @@ class Augmentation:
         zoom: Largest change of scale along each axis, as a share.
         shear: Largest shear, as a slope.
         cutout: Side of one blanked square, as a share of the image's side.
+
+    Example:
+        >>> data = ImageDataModule(root="photos", augment=Augmentation(shift=0.125, flip=True))
+        >>> images, labels = next(iter(data.train_dataloader()))
     """
 
     shift: float = 0.0
@@ -88,5 +92,5 @@ class Augmentation:
 
 
 def _beside(images: Tensor, drawn: Tensor) -> Tensor:
-    """Draws are made on the CPU, so that they are the same wherever the images are kept."""
+    """Move random draws to the images' device. They are made on the CPU, so that they are the same on any device."""
     return sent_to(images.device, drawn)

@@ -30,16 +30,23 @@ Cell = list[tuple[Branch, ...]]  # two branches for each node from 2 on; nodes 0
 
 @dataclass(frozen=True)
 class MicroSpace(SearchSpace):
-    """A normal and a reduction cell, in which each node adds two operations on earlier nodes.
+    """ENAS's micro space: two small cells, a normal one and one that halves the resolution, stacked into a network.
+
+    Each node of a cell picks two earlier nodes, applies an operation to each, and adds the results.
 
     Args:
         layers: Normal cells; two reduction cells come on top.
         channels: Width of the first cells. Each reduction doubles it.
         nodes: Nodes in a cell, besides its two inputs.
         dropout: Dropout before the classifier.
-        drop_path: In retraining, the chance of dropping an operation that the last cell reaches at the end.
+        drop_path: In retraining, the highest chance of dropping an operation. It grows with depth and with training.
         auxiliary: In retraining, add the auxiliary head.
         favour_convolutions: Start the controller leaning to convolutions, as the authors' code does.
+
+    Example:
+        >>> search = ENASSearch(MicroSpace(layers=2, channels=12, nodes=3))
+        >>> [decision.name for decision in search.space.decisions()][:4]
+        ['normal.2.left.input', 'normal.2.right.input', 'normal.2.left.op', 'normal.2.right.op']
     """
 
     layers: int = 6
@@ -84,7 +91,7 @@ class MicroSpace(SearchSpace):
         return choices
 
     def cheapest(self, cost: Callable[[Choices], float]) -> Choices:
-        """A chain of pools: no weights in the operations, and a single loose end."""
+        """Return a chain of pools, which has no weights in its operations and only one node in its output."""
         chain: Cell = [((node - 2, "avg_pool"), (node - 1, "avg_pool")) for node in range(2, self.nodes + 2)]
         return self.choices_of(chain, chain)
 
@@ -98,7 +105,7 @@ class MicroSpace(SearchSpace):
         return self.layers // 3, 2 * (self.layers // 3) + 1
 
     def cost(self, spec: DataSpec, choices: Choices) -> Cost:
-        """The parts of MicroNetwork and FixedCell, added up."""
+        """Add up the costs of the parts that a child's ``MicroNetwork`` would have."""
         total, size = stem_cost(spec, 3 * self.channels)
         parts, cells = [total], [self.cell(choices, name) for name in CELLS]
         channels, older, newer = self.channels, (3 * self.channels, *size), (3 * self.channels, *size)
@@ -264,7 +271,7 @@ class MicroNetwork(nn.Module):
     def __init__(self, space: MicroSpace, spec: DataSpec, choices: Choices | None) -> None:
         super().__init__()
         self.space, self.is_shared = space, choices is None
-        # The share of training done, with which drop path grows. As a number, each value would be compiled anew.
+        # The share of training done, which scales drop path. As a float, each new value would make torch recompile.
         self.register_buffer("progress", torch.tensor(1.0), persistent=False)
         self.reductions = space.reductions()
         self.normalize = Normalize(spec)

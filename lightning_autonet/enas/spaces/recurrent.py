@@ -33,7 +33,10 @@ Cell = list[tuple[int, str]]  # each node's predecessor and activation; node 0 r
 
 @dataclass(frozen=True)
 class RecurrentSpace(SearchSpace):
-    """A tree of highway nodes, each with a predecessor and an activation. The cell's output is the mean of its leaves.
+    """ENAS's recurrent space: the cell of a word-level language model.
+
+    The cell is a tree of highway nodes, each of which picks an earlier node and an activation. Its output is the mean
+    of the tree's leaves.
 
     Args:
         nodes: Nodes in the cell.
@@ -49,6 +52,11 @@ class RecurrentSpace(SearchSpace):
             need not learn. The paper has none.
         sampled_words: Train with a softmax over the batch's own words and at least this many random others, which is
             faster for a large vocabulary. Evaluation, and the end of retraining, use every word. 0 always does.
+
+    Example:
+        >>> search = ENASSearch(RecurrentSpace(nodes=2, hidden_size=32))  # to be fitted on a TextDataModule
+        >>> [decision.name for decision in search.space.decisions()]
+        ['node0.op', 'node1.input', 'node1.op']
     """
 
     text: ClassVar[bool] = True
@@ -83,7 +91,7 @@ class RecurrentSpace(SearchSpace):
         return steps
 
     def cost(self, spec: DataSpec, choices: Choices) -> Cost:
-        """Every cell has the same matrices."""
+        """Return the cost of any cell, since all have matrices of the same sizes."""
         return _cost(self, spec)
 
     def cell(self, choices: Choices) -> Cell:
@@ -115,12 +123,12 @@ def leaves(cell: Cell) -> list[int]:
 
 
 def _matrix(rows: int, columns: int, hidden_size: int) -> nn.Parameter:
-    """The authors' ±0.04 at their 720 units, scaled to other widths."""
+    """Make a uniformly initialised matrix. The bound is about the authors' 0.04 at their 720 units."""
     return nn.Parameter(torch.empty(rows, columns).uniform_(-(hidden_size**-0.5), hidden_size**-0.5))
 
 
 class HighwayCell(nn.Module):
-    """A matrix for every (node, predecessor) if ``choices`` is None, and otherwise for that cell's alone."""
+    """The recurrent cell. With no ``choices`` it is the shared one, with a matrix for every possible edge."""
 
     def __init__(self, space: RecurrentSpace, choices: Choices | None) -> None:
         super().__init__()
@@ -147,7 +155,7 @@ class HighwayCell(nn.Module):
 def unroll(
     cell: Cell, weights: list[Tensor], projected_inputs: Tensor, state: Tensor | None, dropout: float
 ) -> tuple[Tensor, Tensor]:
-    """``projected_inputs`` is [time, batch, 2 × hidden]."""
+    """Run the cell over ``projected_inputs`` [time, batch, 2 × hidden]. Return its outputs and its last state."""
     steps, rows, _ = projected_inputs.shape
     products = [WindowProduct(weight, steps, rows) for weight in weights]
     ends, read = leaves(cell), {source for source, _ in cell}

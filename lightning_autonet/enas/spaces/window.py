@@ -9,10 +9,12 @@ from lightning_autonet.core.kernels import is_plain_cpu
 
 
 class WindowProduct:
-    """Autograd would compute, and add up, a gradient the size of ``weight`` at each step.
+    """Computes ``x @ weight`` at each time step, with a faster backward pass on a CPU.
 
-    Here the steps use a detached weight, and each adds a zero "tap". A tap's gradient is that of its step's product,
-    so the taps' own backward pass has everything that the weight's gradient needs.
+    Autograd would compute a gradient the size of ``weight`` at every step, and add them up. Here the steps use a
+    detached weight, and each adds a tensor of zeros (a "tap") to its product. A tap receives the gradient of that
+    product. So the taps' backward pass has every step's gradient and input, and gets the weight's gradient from one
+    matrix product.
     """
 
     def __init__(self, weight: Tensor, steps: int, rows: int) -> None:
