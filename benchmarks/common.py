@@ -13,6 +13,7 @@ import torch
 from lightning_autonet.cli import main
 from lightning_autonet.core.files import read_json, replacing, write_json
 
+CONFIGS = Path(__file__).parent / "configs"  # of the studies that need other settings than a preset has
 DEVICE = torch.device("cuda" if torch.cuda.device_count() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
 WORKERS = min(8, os.cpu_count() or 1) if ON_GPU else 1  # of a study; no one trial can keep a GPU busy

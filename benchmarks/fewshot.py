@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.common import command, unpacked
+from benchmarks.speed.recipes import one_run
 
 PAPER_OMNIGLOT = {"5way1shot": 0.981, "5way5shot": 0.989, "20way1shot": 0.938, "20way5shot": 0.985}
 PAPER_TREEBANK = {"5way1shot": 0.324, "5way2shot": 0.361, "5way3shot": 0.382}
@@ -47,7 +48,9 @@ def _seeds(preset: str, root: Path, work: Path, count: int) -> list[dict[str, An
 
 
 def omniglot(data: Path, work: Path) -> list[dict[str, Any]]:
-    return _against_the_paper("matching-omniglot", PAPER_OMNIGLOT, _seeds("matching/omniglot", data, work, 3))
+    """These are the runs whose time the speed benchmark takes."""
+    runs = [one_run("matching-omniglot", "ours", seed, data, work) for seed in range(3)]
+    return _against_the_paper("matching-omniglot", PAPER_OMNIGLOT, runs)
 
 
 def omniglot_long(data: Path, work: Path) -> list[dict[str, Any]]:

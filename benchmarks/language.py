@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.common import command, unpacked
+from benchmarks.common import CONFIGS, command, unpacked
 from lightning_autonet import Architecture, DataSpec, RecurrentSpace, TextDataModule
 from lightning_autonet.enas.spaces.recurrent import LanguageModel
 
@@ -45,12 +45,12 @@ def _row(name: str, baseline_name: str, ours: dict[str, Any], baseline: dict[str
 
 
 def treebank(data: Path, work: Path) -> list[dict[str, Any]]:
-    preset = ["--config", "enas/ptb-small", "--data.root", unpacked(data / "ptb.tar.xz", work)]
-    folder, ours = command("run", work / "enas-ptb", *preset)
+    settings = ["--config", CONFIGS / "enas-recurrent.yaml", "--data.root", unpacked(data / "ptb.tar.xz", work)]
+    folder, ours = command("run", work / "enas-ptb", *settings)
     found = Architecture.load(folder / "architecture.json")
     Architecture(LSTMSpace(**found.space.settings()), found.choices, found.spec).save(work / "lstm.json")
     lstm = ["--model.space", "benchmarks.language.LSTMSpace", "--retrain.architecture", work / "lstm.json"]
-    _, baseline = command("run", work / "lstm-ptb", *preset, *lstm)
+    _, baseline = command("run", work / "lstm-ptb", *settings, *lstm)
     return [_row("enas-ptb", "a two-layer LSTM", ours, baseline) | {"cell": found.choices}]
 
 

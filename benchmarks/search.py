@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import ON_GPU, WORKERS, command, unpacked
+from benchmarks.common import CONFIGS, ON_GPU, WORKERS, command, unpacked
 
-# The search is that of enas/folder. The data and the retraining are cut down to fit a CPU.
+# The data and the retraining are cut down to fit a CPU.
 REDUCED = {
     "data.image_size": 16,
     "data.train_fraction": 0.2,
@@ -26,7 +26,9 @@ REDUCED = {
 def run(data: Path, work: Path) -> list[dict[str, Any]]:
     root = unpacked(data / "cifar10-jpeg.tar.xz", work)
     options = [f"--{name}={value}" for name, value in REDUCED.items()]
-    _, results = command("compare", work / "search", "--config", "enas/folder", "--data.root", root, *options)
+    _, results = command(
+        "compare", work / "search", f"--config={CONFIGS}/enas-micro.yaml", "--data.root", root, *options
+    )
     return [
         {
             "name": f"enas-against-{arm}",

@@ -8,7 +8,7 @@ import yaml
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock
 
-from benchmarks.common import command, unpacked
+from benchmarks.common import CONFIGS, command, unpacked
 from lightning_autonet import DataSpec, Normalize
 from lightning_autonet.cli import main
 from lightning_autonet.core.cost import count_macs
@@ -57,12 +57,17 @@ class ResNet(SupervisedModule):
         return next(network for network in networks if count_macs(network, spec.example()) >= self.macs)
 
 
-def _preset(data: Path, work: Path) -> list[object]:
-    return ["--config", "randwire/cifar10-small", "--data.root", unpacked(data / "cifar10-jpeg.tar.xz", work)]
+def _settings(data: Path, work: Path) -> list[object]:
+    return [
+        "--config",
+        CONFIGS / "randwire-separable.yaml",
+        "--data.root",
+        unpacked(data / "cifar10-jpeg.tar.xz", work),
+    ]
 
 
 def cifar10(data: Path, work: Path) -> list[dict[str, Any]]:
-    folder, ours = command("run", work / "randwire", *_preset(data, work))
+    folder, ours = command("run", work / "randwire", *_settings(data, work))
     config = yaml.safe_load((folder / "config.yaml").read_text())
     recipe = {
         name: config["model"]["init_args"][name] for name in ("label_smoothing", "lr", "weight_decay", "lr_warmup")
@@ -92,7 +97,7 @@ def generators(data: Path, work: Path) -> list[dict[str, Any]]:
     reduced = ["--model.nodes=16", "--model.channels=16", "--data.image_size=24", "--data.train_fraction=0.3"]
     reduced += ["--trainer.max_epochs=1", "--trainer.limit_val_batches=0"]
     study = ["--study.seeds=3", f"--study.generators={GENERATORS}"]
-    folder, results = command("compare", work / "generators", *_preset(data, work), *reduced, *study)
+    folder, results = command("compare", work / "generators", *_settings(data, work), *reduced, *study)
     (work / "plots").mkdir(exist_ok=True)
     shutil.copy(folder / "comparison.svg", work / "plots" / "randwire-generators.svg")
     return [

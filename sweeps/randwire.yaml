@@ -19,5 +19,6 @@ command:
   - run
   - --config=randwire/cifar10-small
   - --model.nodes=16
+  - --model.operation=separable
   - --wandb=randwire-generators
   - ${args}

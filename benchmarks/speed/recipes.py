@@ -18,7 +18,6 @@ from lightning_autonet.core.files import read_json, replacing
 
 CHECKOUT = Path(__file__).parents[2]
 RELEASE = "8a43b28"
-SEEDS = range(3)
 
 
 def trashnet(data: Path, work: Path) -> Path:
@@ -34,18 +33,27 @@ def trashnet(data: Path, work: Path) -> Path:
     return folder
 
 
+def cifar10(data: Path, work: Path) -> Path:
+    return unpacked(data / "cifar10-jpeg.tar.xz", work)
+
+
 class Job(NamedTuple):
+    preset: str
     root: Callable[[Path, Path], Path]  # of the data folder and the working folder
+    options: tuple[str, ...] = ()  # which both sides get
     score: str = "test/accuracy"
-    options: tuple[str, ...] = ()
+    seeds: int = 3
 
 
 JOBS = {
-    "randwire/folder": Job(trashnet, options=("--data.image_size=64",)),
-    "randwire/cifar10-small": Job(lambda data, work: unpacked(data / "cifar10-jpeg.tar.xz", work)),
-    "enas/folder": Job(trashnet, options=("--data.image_size=64",)),
-    "matching/omniglot": Job(lambda data, work: data, "test/accuracy/20way1shot"),
-    "enas/ptb-small": Job(lambda data, work: unpacked(data / "ptb.tar.xz", work), "test/perplexity"),
+    "randwire-folder": Job("randwire/folder", trashnet, ("--data.image_size=64",)),
+    "randwire-cifar10-third": Job("randwire/cifar10-small", cifar10, ("--data.train_fraction=0.3333",)),
+    "randwire-cifar10-small": Job("randwire/cifar10-small", cifar10, seeds=1),
+    "enas-folder": Job("enas/folder", trashnet, ("--data.image_size=64",)),
+    "matching-omniglot": Job("matching/omniglot", lambda data, work: data, score="test/accuracy/20way1shot"),
+    "enas-ptb-small": Job(
+        "enas/ptb-small", lambda data, work: unpacked(data / "ptb.tar.xz", work), (), "test/perplexity"
+    ),
 }
 
 
@@ -69,31 +77,32 @@ def timed(code: Path, *arguments: object) -> dict[str, float]:
     return {"cpu_seconds": usage.ru_utime + usage.ru_stime, "peak_mb": round(usage.ru_maxrss / 1024)}
 
 
-def _run(code: Path, preset: str, root: Path, seed: int, runs: Path) -> dict[str, Any]:
+def _run(code: Path, job: Job, root: Path, seed: int, runs: Path) -> dict[str, Any]:
     shutil.rmtree(runs, ignore_errors=True)  # an interrupted run's time is lost, so it starts again
-    job = [f"--config={preset}", f"--data.root={root}", f"--seed_everything={seed}", *JOBS[preset].options]
+    settings = [f"--config={job.preset}", f"--data.root={root}", f"--seed_everything={seed}", *job.options]
     quiet = [f"--trainer.default_root_dir={runs}", "--trainer.enable_progress_bar=false"]
-    used = timed(code, "-m", "lightning_autonet", "run", *job, *quiet)
+    used = timed(code, "-m", "lightning_autonet", "run", *settings, *quiet)
     [results] = runs.glob("*/results.json")
     return read_json(results) | used
 
 
-def one_run(preset: str, side: str, seed: int, data: Path, work: Path) -> dict[str, Any]:
-    code, name = CHECKOUT if side == "ours" else release(work), f"{preset.replace('/', '-')}-{side}-{seed}"
-    job = code, preset, JOBS[preset].root(data, work), seed, work / "recipes" / name
-    return remembered(work / "parts" / f"recipe-{name}.json", _run, *job)
+def one_run(name: str, side: str, seed: int, data: Path, work: Path) -> dict[str, Any]:
+    """The results and costs of a job, by today's code if ``side`` is "ours", and otherwise by the release's."""
+    code, job, key = CHECKOUT if side == "ours" else release(work), JOBS[name], f"{name}-{side}-{seed}"
+    arguments = code, job, job.root(data, work), seed, work / "recipes" / key
+    return remembered(work / "parts" / f"recipe-{key}.json", _run, *arguments)
 
 
-def run(preset: str, data: Path, work: Path) -> list[dict[str, Any]]:
-    sides, score = ("ours", "baseline"), JOBS[preset].score
-    pairs = [[one_run(preset, side, seed, data, work) for side in sides] for seed in SEEDS]
+def run(name: str, data: Path, work: Path) -> list[dict[str, Any]]:
+    sides, score = ("ours", "baseline"), JOBS[name].score
+    pairs = [[one_run(name, side, seed, data, work) for side in sides] for seed in range(JOBS[name].seeds)]
     row: dict[str, Any] = {
-        "name": part_name(preset),
+        "name": f"time-to-accuracy-{name}",
         "baseline_name": "release 0.1.0",
         "measure": f"mean CPU seconds of the whole command on one thread, and each seed's {score}",
     }
     for side, runs in zip(sides, zip(*pairs, strict=True), strict=True):
-        seconds, scores = ([run[name] for run in runs] for name in ("cpu_seconds", score))
+        seconds, scores = ([run[key] for run in runs] for key in ("cpu_seconds", score))
         row |= {side: fmean(seconds), f"{side}_range": [min(seconds), max(seconds)]}
         row |= {f"{side}_score": fmean(scores), f"{side}_scores": scores}
         row |= {f"{side}_peak_mb": max(run["peak_mb"] for run in runs), f"{side}_runs": list(runs)}
@@ -115,8 +124,4 @@ def start_up(data: Path, work: Path) -> list[dict[str, Any]]:
     ]
 
 
-def part_name(preset: str) -> str:
-    return f"time-to-accuracy-{preset.replace('/', '-')}"
-
-
-PARTS = {part_name(preset): partial(run, preset) for preset in JOBS}
+PARTS = {f"time-to-accuracy-{name}": partial(run, name) for name in JOBS}

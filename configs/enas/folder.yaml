@@ -21,9 +21,9 @@ trainer:
   max_epochs: 4
 retrain:
   model:
-    build_with: {layers: 3, channels: 24}
+    build_with: {layers: 3, channels: 16}
     label_smoothing: 0.1
     optimizer: muon
     lr: 0.03
   trainer:
-    max_epochs: 12
+    max_epochs: 13

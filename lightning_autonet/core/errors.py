@@ -24,7 +24,9 @@ def needing_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise InputError(f"This needs {error.name}. In the project's folder, run: pip install '.[{extra}]'") from error
+        raise InputError(
+            f"This needs {error.name}, of the {extra} extra. Run: pip install 'lightning-autonet[{extra}]'"
+        ) from error
 
 
 def require_at_least(minimum: float, **values: float | None) -> None:

@@ -31,7 +31,7 @@ class DataSpec:
         mean: Each channel's mean over the training images.
         std: Each channel's standard deviation.
         text: Whether the data is text.
-        class_counts: How many training images each class has.
+        class_counts: How many training images each class has, or how often each word is in the training text.
         preprocessing: How a file becomes an input. None if the user's own loaders did something unknown.
         trained_size: Height and width of the training batches, if ``preprocessing`` is None.
         split: The record of which images were used for training, validation and testing.

@@ -73,7 +73,8 @@ def as_matching(model: AutonetModule) -> MatchingNetwork:
         raise InputError(f"To match examples, {model.kind} has to lose its head. Name its last layer `classifier`.")
     backbone.classifier = nn.Identity()
     # Checkpoints of format 1, which are read in eight bits, keep giving the labels that they gave.
-    is_format_1 = model.spec.preprocessing is not None and model.spec.preprocessing.force_8_bit
+    stored = None if model.stated.preprocessing else model.spec.preprocessing
+    is_format_1 = stored is not None and stored.force_8_bit
     attention: Attention = "paper" if is_format_1 else "fitted"
     with seeded("matching"):
         return MatchingNetwork(backbone, attention=attention, in_channels=model.spec.in_channels).to(model.device)

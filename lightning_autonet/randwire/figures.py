@@ -26,7 +26,8 @@ def _stage(stage: Stage) -> nx.DiGraph:
     for node, inputs in enumerate(stage.inputs):
         graph.add_node(node, color=PALETTE[1 if not inputs else 2 if node in stage.sinks else 0])
         graph.add_edges_from([] if inputs else [("in", node)], width=0.5)
-    graph.add_edges_from((*edge, {"width": 2.5 * weight}) for edge, weight in stage.edge_weights().items())
+    for (source, target), weight in stage.edge_weights().items():  # a node's only input has no learned weight
+        graph.add_edge(source, target, width=2.5 * weight if len(stage.inputs[target]) > 1 else 0.5)
     graph.add_edges_from(((sink, "out") for sink in stage.sinks), width=0.5)
     return graph
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
 from lightning_autonet.core.errors import InputError
 from lightning_autonet.data.sources.decoding import in_eight_bits, read_picture
@@ -73,7 +74,7 @@ def _thumbnail(file: str, side: int) -> Image.Image:
     except InputError:  # it has gone since it was labelled
         return Image.new("L", (1, 1), 200)
     if not isinstance(picture, Image.Image):  # deep or many bands: the first three, or the first, at full contrast
-        bands = np.nan_to_num(np.asarray(picture, np.float32))
+        bands = np.nan_to_num(np.asarray(picture.movedim(0, 2) if isinstance(picture, Tensor) else picture, np.float32))
         bands = bands[..., :3] if bands.shape[2] >= 3 else bands[..., 0]
         picture = Image.fromarray((255 * (bands - bands.min()) / (np.ptp(bands) or 1)).astype(np.uint8))
     picture = in_eight_bits(picture)
