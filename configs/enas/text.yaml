@@ -4,7 +4,7 @@ model:
   init_args:
     space:
       class_path: lightning_autonet.RecurrentSpace
-      init_args: {nodes: 7, hidden_size: 64}
+      init_args: {nodes: 7, hidden_size: 64, output_bias: true}
     controller_every: 50
     controller_updates: 4
     lr: 0.008

@@ -13,6 +13,7 @@ from lightning_autonet.core.seeding import generator, seeded
 from lightning_autonet.core.spec import DataSpec
 
 STATISTICS_SAMPLE_PIXELS = 20_000_000
+STATISTICS_PART_PIXELS = 250_000  # as floats, the whole sample would be the peak of a run's memory
 
 
 class Pixels(Protocol):
@@ -88,7 +89,10 @@ class LabelledImages:
         _, _, height, width = self.pixels.shape
         if height != width or not self.in_memory:
             raise InputError("rotations needs square images that fit in memory. Set image_size to one small number.")
-        pixels = torch.cat([self.pixels[self.rows].rot90(turns, (2, 3)) for turns in range(4)])
+        upright = self.pixels[self.rows]
+        pixels = upright.new_empty(4 * len(upright), *upright.shape[1:])
+        for turns, part in enumerate(pixels.chunk(4)):
+            part.copy_(upright.rot90(turns, (2, 3)))
         labels = torch.cat([self.labels + turns * len(self.names) for turns in range(4)])
         names = tuple(f"{name}/rot{90 * turns:03}" for turns in range(4) for name in self.names)
         return type(self)(pixels, torch.arange(len(labels)), labels, names, turns=4)
@@ -97,8 +101,13 @@ class LabelledImages:
         """Return a spec with the images' sizes and each channel's mean and deviation. A large set is sampled."""
         _, channels, height, width = self.pixels.shape
         count = min(len(self), 1 + STATISTICS_SAMPLE_PIXELS // (height * width))
+        sample, parts = self.shuffled(0), torch.arange(count).split(1 + STATISTICS_PART_PIXELS // (height * width))
         with seeded("statistics"):  # the set may crop at random
-            sample = self.shuffled(0).examples(torch.arange(count))
-        std, mean = torch.std_mean(sample, dim=(0, 2, 3))
+            of_parts = [torch.stack(torch.var_mean(sample.examples(part), (0, 2, 3), correction=0)) for part in parts]
+        variances, means = torch.stack(of_parts).double().unbind(1)  # [parts, channels]
+        sizes = torch.tensor([[len(part)] for part in parts])
+        mean = (sizes * means).sum(0) / count
+        squares = (sizes * (variances + (means - mean).square())).sum(0) * height * width
+        std, mean = (squares / max(1, count * height * width - 1)).sqrt().float(), mean.float()
         statistics = tuple(mean.tolist()), tuple(torch.where(std > 0, std, 1).tolist())
         return DataSpec(0, channels, (height, width), (), *statistics)

@@ -88,3 +88,10 @@ def test_an_epoch_of_a_small_set_goes_through_it_up_to_four_times(least, batches
     counts = epoch.unique(dim=0, return_counts=True)[1]
     assert (len(epoch), len(counts)) == (10 * batches, 60)
     assert counts.max() - counts.min() <= 1
+
+
+def test_statistics_taken_in_parts_are_those_of_the_whole(monkeypatch):
+    monkeypatch.setattr("lightning_autonet.data.labelled_images.STATISTICS_PART_PIXELS", 6 * 64)
+    pixels = torch.rand(30, 3, 8, 8) * torch.rand(30, 3, 1, 1)
+    spec = ImageDataModule(TensorDataset(pixels, torch.arange(30) % 2), val_fraction=0, test_fraction=0).spec
+    torch.testing.assert_close(torch.tensor([spec.std, spec.mean]), torch.stack(torch.std_mean(pixels, (0, 2, 3))))

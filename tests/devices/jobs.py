@@ -35,7 +35,8 @@ def assert_labelled_as_on_the_cpu(line, device):
 def randwire(device):
     write_classes("photos", size=(12, 10))
     streamed = "--data.dataset folder --data.root photos --data.max_memory_gb 0 --data.num_workers 0"
-    folder = cli(f"run {SMALL_RANDWIRE} {BRIEF} {streamed} --model.edge_drop 0.5 --model.class_weight balanced")
+    model = "--model.edge_drop 0.5 --model.class_weight balanced --model.optimizer muon"
+    folder = cli(f"run {SMALL_RANDWIRE} {BRIEF} {streamed} {model}")
     for command in ("validate", "test", "predict", "damage", "export --output model.pt2"):
         cli(f"{command} --ckpt_path {folder}/checkpoints/best.ckpt")
     assert_labelled_as_on_the_cpu(f"--ckpt_path {folder}", device)
@@ -58,8 +59,9 @@ def enas_macro(device):
 
 
 def enas_text(device):
-    text = f"--config enas/text --data.root {write_text()} --data.batch_size 4 --data.window 4"
-    folder = cli(f"run {text} --model.space.nodes 2 --model.space.hidden_size 8 {FEW_ENAS}")
+    text = f"--config enas/text --data.root {write_text()} --data.batch_size 2 --data.window 2"
+    sampled = "--model.space.sampled_words 2"
+    folder = cli(f"run {text} --model.space.nodes 2 --model.space.hidden_size 8 {sampled} {FEW_ENAS}")
     cli(f"run --ckpt_path {folder} --retrain.trainer.max_epochs 2")  # with the recurrent state of a checkpoint
     assert results_of(folder)["test/perplexity"] > 1
 

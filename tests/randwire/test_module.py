@@ -83,6 +83,18 @@ def test_fine_tuning_keeps_graphs_and_weights_and_replaces_the_head_for_other_cl
         assert torch.equal(old, new) == (same_classes or "classifier" not in name)
 
 
+@pytest.mark.parametrize("head_relu", [False, True])
+def test_the_head_stays_as_it_was_trained_through_fine_tuning_and_loading(head_relu):
+    data = ImageDataModule(patterns())
+    first, second = (RandWire(channels=4, nodes=5, head_relu=own) for own in (head_relu, not head_relu))
+    for model in (first, second):
+        fitting = trainer()
+        fitting.fit(model if model is first else model.init_from("model.ckpt"), data)
+        fitting.save_checkpoint("model.ckpt")
+    features = RandWire.load_from_checkpoint("model.ckpt").network.widen(torch.randn(2, 16, 4, 4))
+    assert bool(features.min() >= 0) == head_relu
+
+
 def test_a_randwire_is_a_backbone_for_matching():
     features = autonet.build_randwire(regime="compact", channels=16, nodes=5, image_size=12, num_classes=0)
     model, fitted = autonet.MatchingNetwork(features, lr=0.01), trainer()

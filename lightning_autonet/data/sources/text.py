@@ -1,6 +1,7 @@
 """Finding text files, and cutting them into words."""
 
 import re
+import sys
 import unicodedata
 from pathlib import Path
 
@@ -35,7 +36,8 @@ def tokenize(text: str, format_1: bool = False) -> list[str]:
     """Lower-case words and single marks, with END after each line that has any."""
     text = unicodedata.normalize("NFKC", text).lower()
     token = _token_pattern(text, format_1)
-    return [word for line in text.splitlines() if line.strip() for word in (*token.findall(line), END)]
+    # Interned, a word that comes a million times is one string.
+    return [sys.intern(word) for line in text.splitlines() if line.strip() for word in (*token.findall(line), END)]
 
 
 def read_ptb(root: str | Path | None) -> dict[str, list[list[str]]]:
@@ -43,7 +45,8 @@ def read_ptb(root: str | Path | None) -> dict[str, list[list[str]]]:
     folder = Path(root or DOWNLOAD_FOLDER).expanduser()
     files = {split: fetch(f"{PTB_URL}/{name}", folder / name, md5) for split, (name, md5) in PTB_FILES.items()}
     return {
-        split: [line.split() for line in read_text(file).splitlines() if line.strip()] for split, file in files.items()
+        split: [list(map(sys.intern, line.split())) for line in read_text(file).splitlines() if line.strip()]
+        for split, file in files.items()
     }
 
 
