@@ -1,7 +1,7 @@
 # Conv-4 on Omniglot with the Vinyals split, tested in the paper's four settings.
 model:
   class_path: lightning_autonet.MatchingNetwork
-  init_args: {symmetric: true, scale: 32, optimizer: muon, lr: 0.006, lr_warmup: 0.05}
+  init_args: {backbone: conv4_ceil, symmetric: true, scale: 32, optimizer: muon, lr: 0.006, lr_warmup: 0.05}
 data:
   class_path: lightning_autonet.EpisodicDataModule
   init_args:
@@ -13,7 +13,7 @@ data:
     more_test_settings: [[5, 1], [5, 5], [20, 5]]
     train_way: 64
     train_query: 1
-    train_episodes: 1000
+    train_episodes: 800
     val_episodes: 500
     augment: {shift: 0.07, rotate: 10, zoom: 0.12, shear: 0.12}
 trainer:

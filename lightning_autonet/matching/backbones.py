@@ -20,27 +20,34 @@ class FirstConvBN(ConvBN):
 
 
 class Halve(nn.Module):
+    def __init__(self, ceil_mode: bool) -> None:
+        super().__init__()
+        self.ceil_mode = ceil_mode
+
     def forward(self, x: Tensor) -> Tensor:
-        return halved(x)
+        return halved(x, self.ceil_mode)
 
 
 @torch.fx.wrap
-def halved(x: Tensor) -> Tensor:
+def halved(x: Tensor, ceil_mode: bool) -> Tensor:
     """2×2 max pooling, unless the image is smaller than the network was laid out for and has no pixel to spare."""
-    return F.max_pool2d(x, 2) if min(x.shape[2:]) > 1 else x
+    return F.max_pool2d(x, 2, ceil_mode=ceil_mode) if min(x.shape[2:]) > 1 else x
 
 
 class Conv4(nn.ModuleList):
-    """The paper's four blocks. The last has no ReLU, so that cosines can use their negative half."""
+    """The paper's four blocks. The last has no ReLU, so that cosines can use their negative half.
 
-    def __init__(self, spec: DataSpec, channels: int = 64) -> None:
+    With ``ceil_mode``, pooling keeps an odd last row and column, so 28 × 28 pixels end as 2 × 2 and not as 1 × 1.
+    """
+
+    def __init__(self, spec: DataSpec, channels: int = 64, ceil_mode: bool = False) -> None:
         super().__init__()
         for block in range(4):
             layer = (ConvBN if block else FirstConvBN)(channels if block else spec.in_channels, channels, 3, bias=True)
             layer.conv.reset_parameters()  # torch's default, not He's
             self.append(layer)
             if min(spec.image_size) >> block > 1:
-                self.append(Halve())
+                self.append(Halve(ceil_mode))
             if block < 3:
                 self.append(nn.ReLU(inplace=True))  # after pooling it gives the same, on a quarter of the values
 

@@ -43,6 +43,7 @@ from lightning_autonet.matching.network import (
 )
 
 Attention = Literal["auto", "fitted", "paper"]
+OWN_BACKBONES = ("conv4", "conv4_ceil", "words")
 EPISODE_KEYS = (
     ("support", "support_images"),
     ("support_labels",),
@@ -61,8 +62,9 @@ class MatchingNetwork(AutonetModule):
     A batch is ``(support, support_labels, queries, query_labels)``: one episode, or several along a first axis.
 
     Args:
-        backbone: "conv4"; "words" for the Penn Treebank task; a torchvision classifier such as "resnet18";
-            "timm/NAME"; a RandWireBackbone or ENASBackbone; or any module from a batch of images to features.
+        backbone: "conv4", the paper's; "conv4_ceil", whose pooling drops no odd row or column; "words" for the Penn
+            Treebank task; a torchvision classifier such as "resnet18"; "timm/NAME";
+            a RandWireBackbone or ENASBackbone; or any module from a batch of images to features.
         pretrained: Download the weights of a torchvision or timm backbone.
         freeze_backbone: Train neither the backbone's weights nor its batch statistics.
         attention: Outside training, "paper" is the paper's softmax, and "fitted" is fitted to each support set and
@@ -175,8 +177,10 @@ class MatchingNetwork(AutonetModule):
         if isinstance(backbone, Backbone):
             features = backbone.build(DataSpec(0, spec.in_channels, spec.image_size))
             return Matcher(features, spec, config, context_size=context_size)
-        if backbone in ("conv4", "words"):
-            backbone = WordsAround(spec.num_classes, 2 * CONTEXT) if spec.text else Conv4(spec)
+        if backbone == "words":
+            backbone = WordsAround(spec.num_classes, 2 * CONTEXT)
+        elif backbone in OWN_BACKBONES:
+            backbone = Conv4(spec, ceil_mode=backbone == "conv4_ceil")
         elif isinstance(backbone, str):
             size = self.stated.image_size
             backbone = LibraryBackbone(backbone, self.pretrained, None if size is None else as_pair(size))
@@ -352,7 +356,7 @@ def checked_attention(attention: Attention) -> Attention:
 
 
 def _is_from_a_library(backbone: object) -> bool:
-    return isinstance(backbone, str) and backbone not in ("conv4", "words")
+    return isinstance(backbone, str) and backbone not in OWN_BACKBONES
 
 
 def _with_episode_axis(batch: Any, count: int = 4) -> tuple[Tensor, ...]:

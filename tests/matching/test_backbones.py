@@ -32,6 +32,14 @@ def test_conv4_has_the_papers_size(channels, side, parameters, features):
     assert Conv4(spec).eval()(spec.example()).numel() == features
 
 
+def test_conv4_ceil_has_the_same_weights_and_keeps_the_odd_rows():
+    usual, whole = (MatchingNetwork(name, in_channels=1, image_size=28).network for name in ("conv4", "conv4_ceil"))
+    whole.load_state_dict(usual.state_dict())
+    assert [network.embed(torch.rand(2, 1, 28, 28)).shape[1] for network in (usual, whole)] == [64, 256]
+    even = torch.rand(2, 1, 32, 32)
+    assert torch.equal(usual.embed(even), whole.embed(even))
+
+
 @pytest.mark.parametrize(
     ("name", "side", "features"),
     [("vgg11", 224, 4096), ("inception_v3", 299, 2048), ("squeezenet1_1", 224, 512), ("timm/resnet18", 224, 512)],
