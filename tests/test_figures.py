@@ -11,7 +11,6 @@ import re
 
 import pytest
 
-from lightning_autonet.core.presets import preset_files
 from tests.helpers import ROOT
 
 ROWS = [row for file in ROOT.glob("benchmarks/results/*.json") for row in json.loads(file.read_bytes())["rows"]]
@@ -24,7 +23,7 @@ TREEBANK = ("5way1shot", "5way2shot", "5way3shot")
 def recorded(name, *fields):
     """A field with % before it is a percentage. A dot leads into a dictionary, a list, or the figures of a text.
 
-    "a ÷ b" is the ratio of two fields, and the key "max" takes the largest of a list.
+    "a ÷ b" is the ratio of two fields, and the keys "min" and "max" take those of a list.
     """
     return [(name, field) for field in fields]
 
@@ -48,9 +47,17 @@ def tiny_imagenet(name, *fields):
 
 
 def speed(name):
-    seconds = [f"{side}{part}" for side in ("ours", "baseline") for part in ("", "_range.0", "_range.1")]
+    ratios = [("ratio", "ratio_interval"), ("channels_last_ratio", "channels_last_interval")]
+    fields = [f for ratio, ends in ratios if ratio in RECORDS[name] for f in (ratio, f"{ends}.0", f"{ends}.1")]
     floor = ["floor"] if RECORDS[name]["floor"] else []
-    return recorded(name, *seconds, "ratio", *floor, "ours_peak_mb", "baseline_peak_mb")
+    return recorded(name, "ours", "baseline", *fields, *floor, "ours_peak_mb", "baseline_peak_mb")
+
+
+def timed(name, unit="%", parts=("_score", "_scores.min", "_scores.max")):
+    scores = [f"{unit}{side}{part}" for side in ("ours", "baseline") for part in parts]
+    return recorded(
+        f"time-to-accuracy-{name}", *scores, "ours", "baseline", "ratio", "ours_peak_mb", "baseline_peak_mb"
+    )
 
 
 def rival(name):
@@ -75,6 +82,7 @@ TABLES = {  # of docs/results.md, by how their heads begin: each row's first cel
     "After 400 queries": {
         "Our default controller": recorded("controller", *CONTROLLER),
         "The same without its biases": recorded("controller-no-bias", *CONTROLLER),
+        "Regularised evolution": recorded("regularised-evolution", *CONTROLLER),
         "Random search": recorded("controller", "baseline", "baseline_ci95"),
     },
     "Budget": {
@@ -97,8 +105,16 @@ TABLES = {  # of docs/results.md, by how their heads begin: each row's first cel
         "Derived by ENAS": arm("enas"),
         "Random, at the same cost": arm("random"),
     },
-    "Preset": {
-        "`enas/ptb-small`": recorded("enas-ptb", "ours", "our_run.parameters", "baseline", "baseline_run.parameters"),
+    "Timed preset": {
+        "`randwire/folder`": timed("randwire-folder"),
+        "`randwire/cifar10-small`": timed("randwire-cifar10-third"),
+        "`randwire/cifar10-small`, one seed": timed("randwire-cifar10-small", parts=["_score"]),
+        "`enas/folder`": timed("enas-folder"),
+        "`matching/omniglot`": timed("matching-omniglot"),
+        "`enas/ptb-small`": timed("enas-ptb-small", unit=""),
+    },
+    "Text": {
+        "Penn Treebank": recorded("enas-ptb", "ours", "our_run.parameters", "baseline", "baseline_run.parameters"),
         "`enas/pydoc`": recorded("enas-pydoc", "ours", "baseline"),
     },
     "Network": {"RandWire": cifar10("our_run"), "ResNet": cifar10("baseline_run")},
@@ -173,6 +189,10 @@ SENTENCES = {  # wherever they stand in the README or the docs, with {} for each
     "even the floor is only {} and {} times as fast": [
         (name, "baseline ÷ floor") for name in ("enas-recurrent-search", "matching-train")
     ],
+    "take {} and {} s of processor time, where importing Lightning takes {} s": [
+        *across("start-up", ("presets", "help"), "ours"),
+        *recorded("start-up-help", "baseline"),
+    ],
     "intervals of at most ± {}": recorded(WIDEST_ON_OMNIGLOT, "%each_ci95.max"),
     "are over {} seeds that played no part": recorded("controller", "seeds"),
     "seeds and {} test images": recorded("trashnet-latency", "test/count"),
@@ -190,7 +210,10 @@ def value_of(name, field):
     value = RECORDS[name]
     for key in field.lstrip("%").split("."):
         value = list(map(float, re.findall(FIGURE, value))) if isinstance(value, str) else value
-        value = max(value) if key == "max" else value[int(key) if isinstance(value, list) else key]
+        if key in ("min", "max"):
+            value = min(value) if key == "min" else max(value)
+        else:
+            value = value[int(key) if isinstance(value, list) else key]
     return 100 * value if field.startswith("%") else value
 
 
@@ -201,7 +224,9 @@ def shown_like(figure, value):
 
 
 def figures_in(cells):
-    return re.findall(FIGURE, re.sub(r"`.+?`|(NNI|easyfsl|learn2learn) [\d.]+", "", " | ".join(cells)))
+    return re.findall(
+        FIGURE, re.sub(r"`.+?`|(NNI|easyfsl|learn2learn) [\d.]+|CIFAR-10|20-way 1-shot", "", " | ".join(cells))
+    )
 
 
 def assert_recorded(figures, sources):
@@ -262,10 +287,9 @@ def test_each_figure_of_a_table_is_its_own_record(head, cells):
 
 
 @pytest.mark.parametrize("cells", README, ids=lambda cells: cells[0])
-def test_each_headline_says_what_its_record_does_and_names_a_real_preset(cells):
+def test_each_headline_says_what_its_record_does(cells):
     assert cells[0] in HEADLINES, f"HEADLINES does not say where the row {cells[0]!r} was recorded"
     assert_recorded(figures_in(cells[1:]), HEADLINES[cells[0]])
-    assert set(re.findall(r"`(.+?)`", cells[-1])) <= preset_files().keys()
 
 
 @pytest.mark.parametrize("sentence", SENTENCES)

@@ -55,7 +55,7 @@ class Muon(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            alike, others = defaultdict(list), []
+            alike, others = defaultdict[torch.Size, list[Tensor]](list), list[Tensor]()
             for place, weight in enumerate(group["params"]):
                 if weight.grad is not None:
                     (alike[weight.shape] if place in self.matrices else others).append(weight)

@@ -73,8 +73,8 @@ def note(text: str) -> None:
 def image_files(images: Images) -> Iterable[str]:
     """A folder or a sequence gives a list. Any other iterable stays a stream, and is read as it is needed."""
     if not isinstance(images, str | Path):
-        files = map(os.path.expanduser, images)
-        return list(files) if isinstance(images, Sequence) else files
+        stream = map(os.path.expanduser, images)
+        return list(stream) if isinstance(images, Sequence) else stream
     path = Path(images).expanduser()
     if path.is_file():
         return [str(path)]
