@@ -80,7 +80,7 @@ def compare(
     Example:
         >>> small = {"trainer.max_epochs": 1, "model.channels": 8, "model.nodes": 5}
         >>> study = compare("randwire/folder", small | {"data.root": "photos", "study.seeds": 2})
-        >>> study.results["WattsStrogatz(k=4, p=0.75)/runs"]
+        >>> study.results["WattsStrogatz(k=2, p=0.75)/runs"]
         2
     """
     with quietly():

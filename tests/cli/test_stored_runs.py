@@ -139,14 +139,14 @@ def test_config_yaml_stays_true_when_a_run_goes_on_under_another_file(run, capsy
     before = config_of(run)
     other = "{model: {init_args: {lr: 0.5}}, generator: {seed: 7}, seed_everything: 9, trainer: {max_epochs: 2}}"
     cli(f"run --ckpt_path {run} --config {run}/config.yaml --config", other)
-    assert "model.lr 0.005" in capsys.readouterr().out
+    assert "model.lr 0.02" in capsys.readouterr().out
     assert config_of(run) | {"data": None} == before | {"data": None, "trainer": before["trainer"] | {"max_epochs": 2}}
 
 
 def test_a_study_goes_on_only_with_the_same_model():
     write_classes("photos")
     study = cli(f"compare {ON_PHOTOS} --study.seeds 1")
-    with pytest.raises(SystemExit, match=r"model\.lr is 0\.005"):
+    with pytest.raises(SystemExit, match=r"model\.lr is 0\.02"):
         cli(f"compare --ckpt_path {study} --model.lr 0.5")
     cli(f"compare --ckpt_path {study} --study.seeds 2")
     assert len(rows_of(study / "runs.csv")) == 2

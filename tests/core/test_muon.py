@@ -1,14 +1,16 @@
 import copy
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 import lightning_autonet as autonet
 from lightning_autonet.core.muon import Muon, hidden_matrices, orthogonalized
-from tests.helpers import JOBS, assert_same_state, small_job, trainer
+from tests.helpers import JOBS, assert_same_state, patterns, small_job, trainer
 
 
 @settings(derandomize=True, deadline=None, max_examples=25)
@@ -68,22 +70,20 @@ def test_a_frozen_weight_stays_as_it_is():
 
 @pytest.mark.parametrize("name", JOBS)
 def test_every_module_resumes_exactly_with_it(name):
-    def fitted(epochs, checkpoint=None):
+    def fitted(checkpoint=None):
         torch.manual_seed(0)
-        model, data = small_job(name, optimizer="muon", schedule="constant", lr_warmup=0.0, **settings)
-        fitting = trainer(max_epochs=epochs)
-        fitting.fit(model, data, ckpt_path=checkpoint)
-        fitting.save_checkpoint(f"{epochs}.ckpt")
+        model, data = small_job(name, optimizer="muon")
+        keep = ModelCheckpoint("saved", "{step:02}", save_top_k=-1, every_n_train_steps=4)
+        trainer(max_epochs=2, callbacks=[keep], enable_checkpointing=True).fit(model, data, ckpt_path=checkpoint)
         return model
 
-    settings = {"average_from": None} if name.startswith("retrain") else {}
-    fitted(1)
-    assert_same_state(fitted(2, "1.ckpt").network, fitted(2).network)
+    assert_same_state(fitted(), fitted(min(Path("saved").glob("*.ckpt"))))
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
-def test_it_trains_in_other_precisions(precision):
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true", "64-true"])
+def test_it_trains_in_every_precision(precision):
+    torch.manual_seed(0)
     model = autonet.RandWire(channels=8, nodes=5, optimizer="muon", lr=0.02)
     fitting = trainer(max_epochs=4, precision=precision, gradient_clip_val=5.0)
-    fitting.fit(model, small_job("randwire")[1])
+    fitting.fit(model, autonet.ImageDataModule(patterns(3, 23), batch_size=8))
     assert fitting.callback_metrics["train/loss"] < 0.8  # chance has 1.1

@@ -16,7 +16,7 @@ def test_the_sampled_denominator_is_right_on_average():
         assert places[3] == IGNORED
         assert not log_weights[places[[0, 1, 2, 4]]].any()
         totals.append((scores[words] * log_weights.exp()).sum())
-    assert torch.stack(totals).mean() == pytest.approx(scores.sum(), rel=0.02)
+    assert torch.stack(totals).mean().item() == pytest.approx(scores.sum().item(), rel=0.02)
 
 
 @pytest.mark.parametrize(("sampled", "tolerance"), [(150, 0.02), (300, 0)])
@@ -31,11 +31,11 @@ def test_the_loss_is_near_the_full_one_and_equal_for_a_small_vocabulary(sampled,
 
 def test_a_search_and_its_retraining_learn_with_it_and_end_on_every_word():
     torch.manual_seed(0)
-    space = autonet.RecurrentSpace(2, 16, 0, 0, 0, 0, output_bias=True, sampled_words=20)
+    space = autonet.RecurrentSpace(2, 32, 0, 0, 0, 0, output_bias=True, sampled_words=20)
     data = autonet.TextDataModule(root=write_treebank(), batch_size=16, window=5)
     search = autonet.ENASSearch(space, **QUICK_SEARCH)
     trainer(limit_train_batches=20).fit(search, data)
-    model, widths, fitting = autonet.ENASRetrain(search.derive(), lr=0.03), [], trainer(max_epochs=3)
+    model, widths, fitting = autonet.ENASRetrain(search.derive(), lr=0.03), [], trainer(max_epochs=6)
     model.register_forward_hook(lambda module, _, output: widths.extend([output[0].shape[2]] * module.training))
     fitting.fit(model, data)
     assert (widths[0], widths[-1]) == (16 * 5 + 20, data.vocab_size)
