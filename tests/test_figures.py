@@ -185,10 +185,7 @@ SENTENCES = {  # wherever they stand in the README or the docs, with {} for each
     "peaks at {} MB, and at {} MB with": recorded("matching-photos-memory", "baseline", "ours"),
     "the micro search is {}× as fast as NNI's": recorded("enas-micro-search", "ratio"),
     "Matching Networks train {}× and evaluate {}× as fast": across("matching", ("train", "eval"), "ratio"),
-    "are {}× to {}× as fast as our own plain versions": across("enas", ("recurrent-search", "macro-search"), "ratio"),
-    "even the floor is only {} and {} times as fast": [
-        (name, "baseline ÷ floor") for name in ("enas-recurrent-search", "matching-train")
-    ],
+    "are {}× to {}× as fast as our own plain versions": [("randwire-train", "ratio"), ("enas-macro-search", "ratio")],
     "take {} and {} s of processor time, where importing Lightning takes {} s": [
         *across("start-up", ("presets", "help"), "ours"),
         *recorded("start-up-help", "baseline"),
