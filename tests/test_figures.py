@@ -111,7 +111,7 @@ TABLES = {  # of docs/results.md, by how their heads begin: each row's first cel
         "`randwire/cifar10-small`, one seed": timed("randwire-cifar10-small", parts=["_score"]),
         "`enas/folder`": timed("enas-folder"),
         "`matching/omniglot`": timed("matching-omniglot"),
-        "`enas/ptb-small`": timed("enas-ptb-small", unit=""),
+        "`enas/ptb-small`, one seed": timed("enas-ptb-small", unit="", parts=["_score"]),
     },
     "Text": {
         "Penn Treebank": recorded("enas-ptb", "ours", "our_run.parameters", "baseline", "baseline_run.parameters"),
