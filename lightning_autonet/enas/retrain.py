@@ -122,6 +122,7 @@ class ENASRetrain(ENASModule):
         self.spec = self.stated.applied_to(replace(architecture.spec, num_classes=found_on))
         self.average_from, self.distillation, self.distill_until = average_from, distillation, distill_until
         self.input_side = self.space.input_side(self.architecture.choices)
+        self.sampled_words = sampled_words_of(self.architecture.retraining_space())
         if architecture.inheritance is not None:
             self._inherit(architecture.inheritance)
 
@@ -166,8 +167,7 @@ class ENASRetrain(ENASModule):
         if isinstance(progress := getattr(self.network, "progress", None), Tensor):  # drop path grows with it
             progress.fill_(self.progress.share)
         if isinstance(self.task, LanguageModelling):
-            is_early = self.progress.share <= SAMPLED_SOFTMAX_UNTIL
-            self.task.sampled_words = sampled_words_of(self.architecture.retraining_space()) if is_early else 0
+            self.task.sampled_words = self.sampled_words if self.progress.share <= SAMPLED_SOFTMAX_UNTIL else 0
         if not isinstance(self.space, PretrainedSpace):
             return super().training_step(batch, batch_idx)
         images = parts_of(batch, IMAGES)[0]
